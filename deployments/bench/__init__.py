@@ -1,0 +1,1 @@
+"""`kvferry bench`. No imports here: the peers' drivers load this package where only the standard library exists."""

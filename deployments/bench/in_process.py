@@ -1,0 +1,30 @@
+"""The benchmark's view of an `LLM` in this process."""
+
+from typing import Any
+
+from kvferry.deployments.bench.workloads import Completion
+from kvferry.engine import LLM, SamplingParams
+
+
+class InProcessTarget:
+    """Loads the model, then generates with no server between."""
+
+    def __init__(self, model: str, engine_settings: dict[str, Any]) -> None:
+        self.model = model
+        self._llm = LLM(model=model, **engine_settings)
+        self.vocab_size: int = self._llm.vocab_size
+
+    def generate(self, prompts: list[list[int]], output_tokens: int) -> list[Completion]:
+        outputs = self._llm.generate(
+            [{"prompt_token_ids": prompt} for prompt in prompts],
+            SamplingParams(temperature=0, max_tokens=output_tokens, ignore_eos=True),
+            use_tqdm=False,
+        )
+        return [
+            Completion(
+                output_tokens=len(output.outputs[0].token_ids),
+                first_token_s=output.metrics.first_token_time - output.metrics.arrival_time,
+                finished_s=output.metrics.finished_time - output.metrics.arrival_time,
+            )
+            for output in outputs
+        ]

@@ -1,0 +1,82 @@
+"""Turns timed rounds into figures, and figures into a table. Standard library only: the peers' drivers import it."""
+
+from collections.abc import Iterable, Sequence
+from statistics import median
+from typing import TypedDict
+
+from kvferry.deployments.bench.workloads import Round, Workload
+
+
+class Latency(TypedDict):
+    """Milliseconds, over the requests of all rounds."""
+
+    median: float
+    max: float
+
+
+class Figures(TypedDict):
+    """One workload's result, as `--json` prints it."""
+
+    requests: int
+    prompt_tokens: int
+    shared_tokens: int
+    output_tokens: int
+    tokens_per_second: float  # the median of `rounds`
+    rounds: list[float]
+    first_token_ms: Latency
+    between_tokens_ms: Latency
+
+
+def summarize(rounds: Iterable[Round]) -> dict[str, Figures]:
+    """The figures of each workload, by name."""
+    by_workload: dict[Workload, list[Round]] = {}
+    for timed in rounds:
+        by_workload.setdefault(timed.workload, []).append(timed)
+    return {workload.name: _figures(workload, its_rounds) for workload, its_rounds in by_workload.items()}
+
+
+def format_figures(figures: dict[str, Figures]) -> str:
+    """A table with a row per workload."""
+    header = ["Workload", "Tokens/s", "Slowest to fastest round", "First token, ms (max)", "Between tokens, ms (max)"]
+    rows = [
+        [
+            name,
+            f"{result['tokens_per_second']:.1f}",
+            f"{min(result['rounds']):.1f} to {max(result['rounds']):.1f}",
+            "{median:,.0f} ({max:,.0f})".format(**result["first_token_ms"]),
+            "{median:,.1f} ({max:,.1f})".format(**result["between_tokens_ms"]),
+        ]
+        for name, result in figures.items()
+    ]
+    return markdown_table(header, rows)
+
+
+def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """A table that also lines up in a terminal: labels to the left, numbers to the right."""
+    first, *others = (max(3, *map(len, column)) for column in zip(header, *rows, strict=True))
+    rule = ["-" * first, *("-" * (width - 1) + ":" for width in others)]
+    return "\n".join(
+        "| " + " | ".join([label.ljust(first), *map(str.rjust, cells, others)]) + " |"
+        for label, *cells in (header, rule, *rows)
+    )
+
+
+def _figures(workload: Workload, rounds: list[Round]) -> Figures:
+    speeds = [round(timed.tokens_per_second, 3) for timed in rounds]
+    completions = [completion for timed in rounds for completion in timed.completions]
+    # A request's mean gap, not each gap: a server may gather several tokens into one event.
+    gaps = [(each.finished_s - each.first_token_s) / max(1, each.output_tokens - 1) for each in completions]
+    return Figures(
+        requests=workload.requests,
+        prompt_tokens=workload.prompt_tokens,
+        shared_tokens=workload.shared_tokens,
+        output_tokens=workload.output_tokens,
+        tokens_per_second=median(speeds),
+        rounds=speeds,
+        first_token_ms=_latency([each.first_token_s for each in completions]),
+        between_tokens_ms=_latency(gaps),
+    )
+
+
+def _latency(seconds: list[float]) -> Latency:
+    return Latency(median=round(median(seconds) * 1e3, 3), max=round(max(seconds) * 1e3, 3))

@@ -1,0 +1,116 @@
+"""The benchmark's view of an OpenAI-compatible server."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+
+import aiohttp
+
+from kvferry.deployments.bench.workloads import BenchError, Completion
+
+# No limit on a whole request: on a slow machine it may wait long behind the others.
+_TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
+
+_REMEDIES: dict[int, str] = {
+    HTTPStatus.BAD_REQUEST: "If token ids are out of range, lower --vocab-size; if too many, choose other --workloads.",
+    HTTPStatus.UNAUTHORIZED: "Pass the server's key with --api-key.",
+    HTTPStatus.FORBIDDEN: "Pass the server's key with --api-key.",
+    HTTPStatus.NOT_FOUND: "Check --url, and leave MODEL out to use the server's first model.",
+    HTTPStatus.SERVICE_UNAVAILABLE: "Wait until the server is ready, then run again.",
+}
+
+
+class ServedTarget:
+    """Streams completions from the server at `url`, with or without `/v1`. The default model is its first."""
+
+    def __init__(self, url: str, model: str | None, api_key: str | None) -> None:
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self.model = model or asyncio.run(self._first_model())
+
+    def generate(self, prompts: list[list[int]], output_tokens: int) -> list[Completion]:
+        return asyncio.run(self._stream_all(prompts, output_tokens))
+
+    async def _first_model(self) -> str:
+        async with self._session() as session, session.get(f"{self._url}/v1/models") as response:
+            await _check_status(response)
+            try:
+                return str(json.loads(await response.read())["data"][0]["id"])
+            except (ValueError, LookupError, TypeError):
+                raise BenchError(f"{response.url} lists no model. Check --url, or name the MODEL.") from None
+
+    async def _stream_all(self, prompts: list[list[int]], output_tokens: int) -> list[Completion]:
+        async with self._session() as session:
+            streams = [asyncio.create_task(self._stream(session, prompt, output_tokens)) for prompt in prompts]
+            try:
+                return await asyncio.gather(*streams)
+            finally:  # after one failure, don't leave the others on a closed session
+                for stream in streams:
+                    stream.cancel()
+                await asyncio.gather(*streams, return_exceptions=True)
+
+    async def _stream(self, session: aiohttp.ClientSession, prompt: list[int], output_tokens: int) -> Completion:
+        request = {
+            "model": self.model,
+            "prompt": prompt,
+            "max_tokens": output_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        body = bytearray()
+        first_token_s = 0.0
+        sent = time.perf_counter()
+        async with session.post(f"{self._url}/v1/completions", json=request) as response:
+            await _check_status(response)
+            # The client shares cores with the server, so it only gathers bytes until the stream ends.
+            async for chunk in response.content.iter_any():
+                body += chunk
+                if not first_token_s and b'"choices"' in body:
+                    first_token_s = time.perf_counter() - sent
+        finished_s = time.perf_counter() - sent
+        return Completion(_tokens_in_usage(bytes(body)), first_token_s, finished_s)
+
+    @asynccontextmanager
+    async def _session(self) -> AsyncIterator[aiohttp.ClientSession]:
+        """A session whose network failures are `BenchError`s."""
+        try:
+            async with aiohttp.ClientSession(headers=self._headers, timeout=_TIMEOUT) as session:
+                yield session
+        except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
+            raise BenchError(f"{self._url} is no HTTP address. Give --url as http://HOST:PORT.") from error
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+            raise BenchError(
+                f"No server answers at {self._url} ({error}). Start one with `kvferry serve MODEL`, or correct --url."
+            ) from error
+        except aiohttp.ClientError as error:
+            raise BenchError(f"The server at {self._url} broke off ({error}). See its log.") from error
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status != HTTPStatus.OK:
+        said = (await response.text(errors="replace")).strip()[:500]
+        remedy = _REMEDIES.get(response.status, "See the server's log.")
+        raise BenchError(f"{response.url} answered {response.status}: {said}\n{remedy}")
+
+
+def _tokens_in_usage(stream: bytes) -> int:
+    """The count that the server reports. Usage comes last, so reading backwards parses one or two events."""
+    for line in reversed(stream.splitlines()):
+        if not line.startswith(b"data:"):
+            continue
+        try:
+            event = json.loads(line.removeprefix(b"data:"))
+            if error := event.get("error"):
+                raise BenchError(f"The server failed in mid-stream: {error}. See its log.")
+            return int(event["usage"]["completion_tokens"])
+        except (ValueError, LookupError, TypeError, AttributeError):
+            continue  # [DONE], or an event without usage
+    raise BenchError(
+        "A stream ended without usage, so its tokens can't be counted. "
+        "The server must support `stream` and `stream_options.include_usage` on /v1/completions."
+    )
