@@ -30,6 +30,10 @@ class FakeServer(ThreadingHTTPServer):
         self.api_key: str | None = None
         self.last_event: dict[str, Any] | None = None  # replaces the true usage
 
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exc_info()[1], ConnectionError):  # after one failure the client drops its other streams
+            super().handle_error(request, client_address)
+
 
 class FakeHandler(BaseHTTPRequestHandler):
     server: FakeServer
