@@ -20,11 +20,15 @@ class InProcessTarget:
             SamplingParams(temperature=0, max_tokens=output_tokens, ignore_eos=True),
             use_tqdm=False,
         )
-        return [
-            Completion(
-                output_tokens=len(output.outputs[0].token_ids),
-                first_token_s=output.metrics.first_token_time - output.metrics.arrival_time,
-                finished_s=output.metrics.finished_time - output.metrics.arrival_time,
+        completions = []
+        for output in outputs:
+            times = output.metrics
+            assert times.first_token_time is not None and times.finished_time is not None  # `generate` waits for both
+            completions.append(
+                Completion(
+                    output_tokens=len(output.outputs[0].token_ids),
+                    first_token_s=times.first_token_time - times.arrival_time,
+                    finished_s=times.finished_time - times.arrival_time,
+                )
             )
-            for output in outputs
-        ]
+        return completions
