@@ -1,0 +1,1 @@
+"""What replicas share across a Ray cluster."""

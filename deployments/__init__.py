@@ -1,0 +1,1 @@
+"""The Serve graph, its protocols and the command line."""

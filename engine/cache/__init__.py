@@ -1,0 +1,1 @@
+"""Block bookkeeping: plain Python with no tensors, no Ray and no clock."""

@@ -1,0 +1,164 @@
+"""What a replica and the cache manager say to each other: one `Report`, then one `Grant`, in turn."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from kvferry.engine.cache.layout import CacheLayout
+
+Tables = list[list[int]]  # [layer group][index] -> block
+
+
+class Drew(NamedTuple):
+    """A leased block joined a table: at its end, or in place of a shared block that it is a copy of."""
+
+    sequence: int
+    group: int
+    place: int
+    block: int
+
+
+class Filled(NamedTuple):
+    """Blocks from `first` on are full of committed tokens."""
+
+    sequence: int
+    first: int
+    keys: list[bytes]  # one for each 16 tokens
+    whole_from: tuple[int, ...]  # each table's first block that may be shared
+
+
+class Advanced(NamedTuple):
+    """The sequence has computed this many tokens, and has let go of the blocks behind its windows."""
+
+    sequence: int
+    computed: int
+
+
+class Forked(NamedTuple):
+    """The child shares all the parent's blocks."""
+
+    sequence: int
+    child: int
+
+
+class Preempted(NamedTuple):
+    """The sequence has stopped. The manager swaps it out if there is room."""
+
+    sequence: int
+    computed: int
+
+
+class Released(NamedTuple):
+    sequence: int
+
+
+class Fetched(NamedTuple):
+    """The sequence's fetch is over, so its source's blocks need no pin."""
+
+    sequence: int
+    bytes_per_second: float  # 0 if it failed
+
+
+Change = Drew | Filled | Advanced | Forked | Preempted | Released | Fetched
+
+
+class Wanted(NamedTuple):
+    """One unit of KV. In a replica it is the `offset`th of `block`; in a tier its key finds it."""
+
+    group: int
+    key: bytes
+    block: int = 0
+    offset: int = 0
+
+
+class Fetch(NamedTuple):
+    """An order to get a waiting sequence's tokens `start` to `end` from elsewhere, and then ask again."""
+
+    sequence: int
+    address: str
+    epoch: int | None  # of the source replica, in which the blocks are pinned; None for a tier
+    start: int
+    end: int
+    units: list[Wanted]
+
+
+class Parcel(NamedTuple):
+    """KV that has reached a replica's host memory. The manager hears only of its extent."""
+
+    start: int
+    end: int
+    blocks: dict[tuple[int, int], Any]  # by layer group and place in the table
+
+
+class Ask(NamedTuple):
+    """A waiting sequence."""
+
+    sequence: int
+    tokens: int
+    keys: list[bytes]  # one for each 16 of the leading tokens that it may take from a cache
+    purpose: Literal["new", "resume", "warm"] = "new"
+    may_fetch: bool = False
+    parcel: tuple[int, int] | None = None  # the start and end of the one that it has
+
+
+class Admission(NamedTuple):
+    sequence: int
+    computed: int  # tokens that are there once the grant's copies are done
+    cached: int  # of those, the ones from the replica's prefix cache
+    tables: Tables
+    imports: list[tuple[int, int]]  # the groups and places to fill from its parcel
+
+
+class Copy(NamedTuple):
+    """Copies are carried out in order, before the next batch."""
+
+    kind: Literal["copy", "swap_out", "swap_in", "import"]
+    source: int
+    target: int
+    data: Any = None  # what to import
+
+
+class Home(NamedTuple):
+    """Where a replica's blocks can be had."""
+
+    address: str = ""
+    node: str = ""
+    unit_bytes: int = 0
+
+
+class Snapshot(NamedTuple):
+    """All that a replica holds. It opens each of the replica's epochs, so a new manager needs nothing else."""
+
+    layout: CacheLayout
+    home: Home
+    tables: dict[int, Tables]
+    spare: list[int]
+
+
+@dataclass(frozen=True)
+class Report:
+    replica: str
+    epoch: int
+    manager_epoch: int | None  # None until the manager has answered the snapshot
+    number: int
+    snapshot: Snapshot | None
+    changes: list[Change]
+    copied_through: int  # the last grant whose copies are done
+    returned: list[int]  # leased blocks that it has no use for
+    wanted: int  # more blocks for the lease
+    asks: list[Ask]  # in order of priority
+    seconds_per_token: float = 0.0  # of prefill, as measured
+    leaving: bool = False  # it is about to stop, so its cached blocks should go to the tiers
+
+
+@dataclass
+class Grant:
+    epoch: int
+    manager_epoch: int
+    number: int  # of the report that it answers
+    leased: list[int] = field(default_factory=list)
+    admissions: list[Admission] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    fetches: list[Fetch] = field(default_factory=list)
+    spills: list[Wanted] = field(default_factory=list)  # evicted: export them for the tiers before any other write
+    exhausted: bool = False  # the lease fell short, and only a preemption or a release can free a block
+    deferred: bool = False  # an ask waits for a prefix that another sequence is computing

@@ -1,0 +1,114 @@
+"""The engine: a scheduler, the executor that runs its steps, and its line to the cache manager."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+
+from kvferry.engine.cache.lease import Lease
+from kvferry.engine.cache.manager import CacheManager
+from kvferry.engine.cache.messages import Fetch, Grant, Home, Report, Wanted
+from kvferry.engine.execution.executor import Executor
+from kvferry.engine.execution.sizing import size_cache
+from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.request import TokenEvent
+from kvferry.engine.scheduler import Scheduler, Step
+from kvferry.engine.shipping import Shipping
+from kvferry.kernels.portable import Unit
+
+
+@dataclass(frozen=True)
+class Link:
+    """How a replica reaches the rest of the cache. None of these waits."""
+
+    send: Callable[[Report], "Future[Grant | None]"]  # None if no answer will come
+    fetch: Callable[[Fetch], None]  # ends in a call of `Scheduler.deliver`, whether it works or not
+    spill: Callable[[list[Unit]], None]
+    address: str = ""
+    node: str = ""
+
+
+def local_link(manager: CacheManager) -> Link:
+    """To a manager with no other replica and no tier."""
+
+    def send(report: Report) -> "Future[Grant | None]":
+        answer: Future[Grant | None] = Future()
+        answer.set_result(manager.handle(report))
+        return answer
+
+    def nowhere(_: object) -> None:
+        raise AssertionError("a lone replica was told to move blocks")
+
+    return Link(send, nowhere, nowhere)
+
+
+class Engine:
+    """One thread at a time may use it."""
+
+    def __init__(self, scheduler: Scheduler, executor: Executor, link: Link, shipping: Shipping, max_model_len: int) -> None:
+        self.scheduler, self.executor, self.shipping, self.max_model_len = scheduler, executor, shipping, max_model_len
+        self._link = link
+        self._answer: Future[Grant | None] | None = None
+
+    def step(self) -> list[TokenEvent] | None:
+        """Advance every scheduled sequence by one batch. None if there was nothing to run."""
+        self.exchange()
+        step = self.scheduler.plan()
+        if step is None:
+            self.exchange()  # planning may have preempted a sequence
+            return None
+        return self._run(step)
+
+    def exchange(self, now: bool = False) -> None:
+        """Take the manager's answer if it has come, and send the next report if one is due."""
+        self._receive()
+        if report := self.scheduler.report(now):
+            self._answer = self._link.send(report)
+            self._receive()
+
+    def lend(self, epoch: int, wanted: list[Wanted]) -> list[Unit]:
+        """Export blocks that the manager has pinned for another replica. Nothing if the pins are void."""
+        return self.shipping.export(wanted) if epoch == self.scheduler.lease.epoch else []
+
+    def move_out(self, request_id: str, with_blocks: bool = True) -> dict[int, tuple[int, list[Unit]]]:
+        """End a request here. Returns, for each choice that has KV to take along, how many tokens and the units."""
+        if step := self.scheduler.plan(copies_only=True):  # its blocks may not have been swapped in yet
+            self._run(step)
+        luggage = {
+            sequence.choice: (sequence.computed, self.shipping.export_sequence(sequence))
+            for sequence in self.scheduler.sequences(request_id)
+            # The scores of a half-scored prompt don't travel, so it starts again.
+            if with_blocks and sequence.id in self.scheduler.running and sequence.computed and sequence.scores is None
+        }
+        self.scheduler.abort(request_id)
+        return luggage
+
+    def _run(self, step: Step) -> list[TokenEvent]:
+        try:
+            outcome = self.executor.run(step.plan)  # block moves first: the batch reads what they bring in
+        except BaseException:
+            self.scheduler.roll_back(step)
+            raise
+        return self.scheduler.commit(step, outcome)
+
+    def _receive(self) -> None:
+        if not (self._answer and self._answer.done()):
+            return
+        grant, self._answer = self._answer.result(), None
+        if self.scheduler.receive(grant) and grant:
+            if grant.spills:
+                self.scheduler.counters.spilled_blocks += len({each.block for each in grant.spills})
+                self._link.spill(self.shipping.export(grant.spills))
+            for fetch in grant.fetches:
+                self._link.fetch(fetch)
+
+
+def start_engine(blueprint: Blueprint, executor: Executor, link: Link, name: str, identity: bytes) -> Engine:
+    """Size and allocate the cache on ranks that have loaded their weights."""
+    settings = blueprint.settings
+    layout, max_model_len = size_cache(blueprint, min(executor.call("kv_memory")))
+    executor.call("allocate", layout, max_model_len)
+    shape = replace(blueprint.kv_shape(blueprint.shards[0]), kv_heads=blueprint.spec.kv_heads)
+    lease = Lease(name, layout, Home(link.address, link.node, shape.block_bytes // layout.units_per_block))
+    scheduler = Scheduler(lease, settings.max_num_seqs, identity if settings.enable_prefix_caching else None)
+    shipping = Shipping(executor, layout, shape, [shard.kv_heads for shard in blueprint.shards], identity)
+    return Engine(scheduler, executor, link, shipping, max_model_len)

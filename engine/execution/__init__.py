@@ -1,0 +1,1 @@
+"""Running planned steps on a device."""

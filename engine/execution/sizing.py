@@ -1,0 +1,62 @@
+"""Whether a model fits its device, and how large a KV cache that leaves."""
+
+import bisect
+import logging
+
+from kvferry.engine.cache.layout import CacheLayout
+from kvferry.engine.errors import ConfigError
+from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.sizes import GIB, format_size
+
+CPU_KV_BYTES = 4 * GIB
+HEAD_ROWS = 64  # rows whose logits are held at once
+
+logger = logging.getLogger(__name__)
+
+
+def kv_memory(blueprint: Blueprint, memory: int) -> int:
+    """A rank's default KV memory, given all the memory of its GPU, or its share of the host's."""
+    settings, spec, weights = blueprint.settings, blueprint.spec, max(blueprint.weight_bytes)
+    usable = int(memory * settings.gpu_memory_utilization) if blueprint.device == "cuda" else memory
+    per_row = 4 * (3 * spec.mlp_size + 8 * spec.hidden_size)
+    left = usable - weights - settings.max_num_batched_tokens * per_row - 3 * 4 * HEAD_ROWS * spec.vocab_size
+    if left <= 0:
+        remedy = "Raise tensor_parallel_size" if blueprint.device == "cuda" else "Use a machine with more memory"
+        raise ConfigError(
+            f"'{blueprint.source.model}' doesn't fit: a rank's weights take {format_size(weights)}, and it has "
+            f"{format_size(usable)} of {blueprint.device} memory for weights, activations and KV. "
+            f"{remedy}, or use a smaller model."
+        )
+    asked = settings.kv_cache_size or (settings.num_kv_blocks or 0) * blueprint.block_bytes
+    if asked > left:
+        raise ConfigError(
+            f"The KV cache would take {format_size(asked)} a rank, but the weights leave {format_size(left)} of "
+            f"{blueprint.device} memory. Lower {'kv_cache_size' if settings.kv_cache_size else 'num_kv_blocks'}."
+        )
+    # A CPU shares its memory with everything else on the host.
+    return left if blueprint.device == "cuda" else min(CPU_KV_BYTES, left // 2)
+
+
+def size_cache(blueprint: Blueprint, default_bytes: int, quiet: bool = False) -> tuple[CacheLayout, int]:
+    """The cache's layout and `max_model_len`. Any sequence of that length fits, so none can wait for ever."""
+    settings, block_bytes = blueprint.settings, blueprint.block_bytes
+    kv_bytes = default_bytes if settings.kv_cache_size is None else settings.kv_cache_size
+    layout = CacheLayout(
+        block_size=settings.block_size,
+        windows=blueprint.groups.windows,
+        num_blocks=settings.num_kv_blocks or kv_bytes // block_bytes,
+        num_swap_blocks=settings.swap_space // block_bytes,
+        chunk=settings.max_num_batched_tokens,
+    )
+    wanted = settings.max_model_len or blueprint.spec.context
+    fits = bisect.bisect_right(range(1, wanted + 1), layout.num_blocks, key=layout.peak_blocks)
+    if fits < wanted:
+        blocks = layout.peak_blocks(wanted)
+        remedy = f"num_kv_blocks to {blocks:,}" if settings.num_kv_blocks else f"kv_cache_size to {format_size(blocks * block_bytes)}"
+        if settings.max_model_len or not fits:
+            raise ConfigError(
+                f"The KV cache holds {fits:,} tokens but max_model_len is {wanted:,}. Raise {remedy} or lower max_model_len."
+            )
+        if not quiet:
+            logger.warning("The KV cache limits the context to %s tokens. For the model's %s, raise %s.", f"{fits:,}", f"{wanted:,}", remedy)
+    return layout, fits

@@ -1,0 +1,1 @@
+"""One decoder, a short description for each family, and checkpoint loading."""

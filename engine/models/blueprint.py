@@ -1,0 +1,112 @@
+"""A model and its settings with every `auto` settled, from the config alone."""
+
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvferry.engine.errors import ConfigError
+from kvferry.engine.models.families import FAMILIES
+from kvferry.engine.models.groups import LayerGroups
+from kvferry.engine.models.shard import Shard
+from kvferry.engine.models.source import ModelSource, read_json
+from kvferry.engine.models.spec import ModelSpec
+from kvferry.engine.models.weights import WeightMap
+from kvferry.engine.settings import EngineSettings
+from kvferry.kernels.operands import KVShape
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    source: ModelSource
+    settings: EngineSettings
+    spec: ModelSpec
+    device: str
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    eos_ids: frozenset[int]
+
+    @classmethod
+    def of(cls, model: str, settings: EngineSettings) -> "Blueprint":
+        source = ModelSource(model, settings.revision)
+        folder = source.folder()
+        config = _read_config(model, folder)
+        spec = FAMILIES[config.model_type](config)
+        if settings.max_model_len and settings.max_model_len > spec.context:
+            raise ConfigError(
+                f"max_model_len is {settings.max_model_len:,}, but the model's context is {spec.context:,} tokens. "
+                "Lower max_model_len."
+            )
+        dtype = _choose_dtype(settings.dtype, config.dtype, spec)
+        kv_dtype = dtype if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
+        return cls(source, settings, spec, _choose_device(settings), dtype, kv_dtype, _eos_ids(config, folder))
+
+    @cached_property
+    def groups(self) -> LayerGroups:
+        return LayerGroups.of(self.spec.windows)
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        ranks = self.settings.tensor_parallel_size
+        return [Shard.of(self.spec, rank, ranks) for rank in range(ranks)]
+
+    def kv_shape(self, shard: Shard) -> KVShape:
+        return KVShape(self.groups.size, self.settings.block_size, len(shard.kv_heads), self.spec.head_dim, self.kv_dtype)
+
+    @property
+    def block_bytes(self) -> int:
+        """On the rank with the most KV heads."""
+        return max(self.kv_shape(shard).block_bytes for shard in self.shards)
+
+    @cached_property
+    def weight_bytes(self) -> list[int]:
+        """Of each rank."""
+        return [WeightMap(self.spec, shard).parameters * self.dtype.itemsize for shard in self.shards]
+
+
+def _read_config(model: str, folder: Path) -> Any:
+    from transformers import AutoConfig  # ranks get a finished blueprint, and need not import it
+
+    raw = read_json(folder / "config.json")
+    architectures = raw.get("architectures") or []
+    generates = not architectures or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
+    if raw.get("model_type") not in FAMILIES or not generates:
+        raise ConfigError(
+            f"'{model}' has the architecture {', '.join(architectures) or 'unnamed'} (model_type "
+            f"{raw.get('model_type')!r}), which kvferry can't run. Use a causal model of: {', '.join(FAMILIES)}."
+        )
+    if raw.get("quantization_config"):
+        raise ConfigError(f"'{model}' is a quantized checkpoint. Use its bfloat16, float16 or float32 original.")
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # its validators raise errors of many types
+        raise ConfigError(f"The config.json of '{model}' is invalid: {error}") from None
+
+
+def _choose_device(settings: EngineSettings) -> str:
+    if settings.attention_backend == "cpu" and settings.device == "cuda":
+        raise ConfigError("attention_backend 'cpu' can't run on device 'cuda'. Leave attention_backend at auto.")
+    if settings.device != "auto":
+        return settings.device
+    return "cuda" if settings.attention_backend != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def _choose_dtype(asked: str, stored: torch.dtype | None, spec: ModelSpec) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, asked) if asked != "auto" else stored or torch.float32
+    if dtype == torch.float16 and spec.overflows_float16:
+        if asked != "auto":
+            raise ConfigError("This model's activations overflow float16. Set dtype to bfloat16 or float32.")
+        logger.warning("The checkpoint is float16, which this model's activations overflow. Using bfloat16.")
+        return torch.bfloat16
+    return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
+
+
+def _eos_ids(config: Any, folder: Path) -> frozenset[int]:
+    generation = folder / "generation_config.json"
+    given = (config.eos_token_id, read_json(generation).get("eos_token_id") if generation.exists() else None)
+    return frozenset(token for ids in given if ids is not None for token in (ids if isinstance(ids, list) else [ids]))

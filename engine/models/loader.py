@@ -1,0 +1,83 @@
+"""Fills one rank's matrices and norms, a slice at a time."""
+
+import zlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.models.checkpoint import Checkpoint, check_tensors
+from kvferry.engine.models.shard import Shard
+from kvferry.engine.models.weights import MatrixSource, NormSource, Piece, WeightMap
+from kvferry.kernels.contract import Backend, Matrix
+from kvferry.kernels.operands import Norm
+
+SLICE_ELEMENTS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Weights:
+    matrices: dict[str, Matrix]
+    norms: dict[str, Norm]
+
+
+class RandomWeights:
+    """Stands in for a checkpoint. A weight depends on the seed and its place alone, so all TP sizes agree."""
+
+    POOL = (1 << 22) + 15  # a prime
+
+    def __init__(self, seed: int, device: torch.device, dtype: torch.dtype, norm_weight: float) -> None:
+        pool = torch.randn(self.POOL, generator=torch.Generator().manual_seed(seed)) * 0.02
+        self._pool = pool.to(device, dtype).repeat(2)
+        self._norm_weight = norm_weight
+
+    def read(self, name: str, rows: range, columns: range | None = None) -> Tensor:
+        if columns is None:
+            return self._pool.new_full((len(rows),), self._norm_weight if name.endswith(".weight") else 0.0)
+        numbers = torch.arange(rows.start, rows.stop, device=self._pool.device) + zlib.crc32(name.encode()) % self.POOL
+        starts = (numbers * numbers % self.POOL * 48271 + numbers + columns.start) % self.POOL
+        return self._pool.unfold(0, len(columns), 1).index_select(0, starts)
+
+
+Reader = Checkpoint | RandomWeights
+
+
+def load_weights(blueprint: Blueprint, shard: Shard, backend: Backend) -> Weights:
+    spec, settings, weights = blueprint.spec, blueprint.settings, WeightMap(blueprint.spec, shard)
+    reader: Reader
+    if settings.load_format == "dummy":
+        reader = RandomWeights(settings.seed or 0, backend.device, blueprint.dtype, 1 - spec.norm_offset)
+    else:
+        reader = Checkpoint(blueprint.source.weight_files())
+        check_tensors(blueprint.source.model, reader.shapes, weights.expected_tensors())
+
+    def load_norm(source: NormSource) -> Norm:
+        def vector(kind: str) -> Tensor:
+            return reader.read(f"{source.module}.{kind}", range(source.width)).to(backend.device, torch.float32)
+
+        bias = vector("bias") if source.bias else None
+        return Norm(vector("weight") + spec.norm_offset, spec.norm_eps, spec.layer_norm, bias)
+
+    sources = tqdm(weights.matrices.items(), "Loading weights", unit="matrix", delay=1, disable=shard.rank > 0)
+    matrices = {key: _load_matrix(reader, source, backend, blueprint.dtype) for key, source in sources}
+    return Weights(matrices, {key: load_norm(source) for key, source in weights.norms.items()})
+
+
+def _load_matrix(reader: Reader, source: MatrixSource, backend: Backend, dtype: torch.dtype) -> Matrix:
+    matrix = backend.new_matrix(source.outputs, source.inputs, dtype, source.gated)
+    first = 0
+    for number, piece in enumerate(source.pieces):
+        part, height = number if source.gated else 0, max(1, SLICE_ELEMENTS // source.inputs)
+        for start in range(0, len(piece.rows), height):
+            matrix.fill(first + start, _read(reader, piece, piece.rows[start : start + height]), part)
+        if piece.bias:
+            matrix.fill_bias(first, reader.read(f"{piece.module}.bias", piece.rows), part)
+        first += 0 if source.gated else len(piece.rows)
+    return matrix
+
+
+def _read(reader: Reader, piece: Piece, rows: range) -> Tensor:
+    name = f"{piece.module}.weight"
+    return reader.read(name, piece.columns, rows).T if piece.transposed else reader.read(name, rows, piece.columns)

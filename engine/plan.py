@@ -1,0 +1,54 @@
+"""One step, as the scheduler hands it to the executor, and its result."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvferry.engine.cache.messages import Copy
+from kvferry.engine.request import TokenLogprobs
+from kvferry.engine.sampling.params import SamplingParams
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence. The batch's rows are all chunks' tokens, in order."""
+
+    start: int
+    token_ids: list[int]
+    tables: list["array[int]"]
+
+
+class Pick(NamedTuple):
+    """A token to sample from one row."""
+
+    row: int
+    params: SamplingParams
+    choice: int
+    generated: int
+    banned: frozenset[int]
+    history: list[int]  # the prompt and the generated tokens, if a penalty needs them
+
+
+class Score(NamedTuple):
+    """A prompt token whose logprob is wanted from one row."""
+
+    row: int
+    token: int
+    top: int
+
+
+class Sample(NamedTuple):
+    token: int
+    logprobs: TokenLogprobs | None
+
+
+@dataclass
+class Plan:
+    copies: list[Copy]
+    chunks: list[Chunk] = field(default_factory=list)
+    picks: list[Pick] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+
+
+class Outcome(NamedTuple):
+    samples: list[Sample]  # one for each pick
+    scores: list[TokenLogprobs]  # one for each score

@@ -1,0 +1,98 @@
+"""What goes into an engine, and what comes out."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.sampling.params import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that is needed to run a request, or to continue it on any replica with the same tokens."""
+
+    id: str
+    prompt: list[int]
+    params: SamplingParams  # with a seed, and a max_tokens that fits the context
+    stop_ids: frozenset[int]
+    choices: dict[int, list[int]]  # each unfinished choice's tokens so far
+    cache_salt: str | None = None
+    alone: bool = False  # it may have crashed replicas, so it shares no batch until it has yielded a token
+
+
+class TokenLogprobs(NamedTuple):
+    """The model's own log-probabilities at one position: before temperature, penalties and bias."""
+
+    token: int
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]  # the likeliest first
+
+
+@dataclass(slots=True)
+class TokenEvent:
+    """Zero or more new tokens of one choice."""
+
+    request_id: str
+    choice: int
+    index: int  # how many tokens the choice had before these
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None  # the token or string that ended it
+    cached_tokens: int = 0
+    prompt_logprobs: list[TokenLogprobs] | None = None  # from the second prompt token on, in a first event
+    # The detokenizer adds these.
+    text: str = ""
+    spellings: dict[int, bytes] = field(default_factory=dict)  # of every token that has a logprob
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What requests are checked against on entry."""
+
+    vocab_size: int
+    max_model_len: int
+    eos_ids: frozenset[int]
+
+    def make_request(
+        self, request_id: str, prompt: Sequence[int], params: SamplingParams, seeds: random.Random, salt: str | None
+    ) -> Request:
+        """Check a prompt, cut `max_tokens` to the context, and give the request a seed if it has none."""
+        room = self.max_model_len - len(prompt)
+        if not prompt:
+            raise InvalidRequest("The prompt is empty. Give at least one token.", "prompt")
+        if room < (params.max_tokens != 0) or room < params.min_tokens:
+            raise self.too_long(len(prompt), max(params.min_tokens, params.max_tokens != 0))
+        self.check_ids(prompt, "prompt")
+        self.check_ids(params.logit_bias, "logit_bias")
+        self.check_ids(params.stop_token_ids, "stop_token_ids")
+        settled = {
+            "max_tokens": room if params.max_tokens is None else min(params.max_tokens, room),
+            "seed": seeds.getrandbits(63) if params.seed is None else params.seed,
+        }
+        eos_ids = () if params.ignore_eos else (token for token in self.eos_ids if 0 <= token < self.vocab_size)
+        stop_ids = frozenset((*params.stop_token_ids, *eos_ids))
+        choices: dict[int, list[int]] = {choice: [] for choice in range(params.n)}
+        return Request(request_id, list(prompt), params.model_copy(update=settled), stop_ids, choices, salt)
+
+    def too_long(self, prompt_tokens: int, reply_tokens: int) -> InvalidRequest:
+        return InvalidRequest(
+            f"The maximum context length is {self.max_model_len} tokens, but this request needs "
+            f"{prompt_tokens + reply_tokens}: {prompt_tokens} in the prompt and {int(reply_tokens)} in the reply. "
+            "Shorten the prompt, or ask for fewer tokens.",
+            "prompt",
+            "context_length_exceeded",
+        )
+
+    def check_ids(self, ids: Iterable[int], param: str) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise InvalidRequest(
+                    f"Token id {token} in {param} is outside the vocabulary. Use ids from 0 to {self.vocab_size - 1}.",
+                    param,
+                )

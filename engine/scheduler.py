@@ -1,0 +1,250 @@
+"""Which tokens run in each step. It has no tensors and no clock, and never waits for the cache manager."""
+
+import itertools
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from kvferry.engine.cache.keys import KEY_TOKENS, PrefixKeys
+from kvferry.engine.cache.lease import Lease
+from kvferry.engine.cache.messages import Grant, Parcel, Report
+from kvferry.engine.counters import Counters
+from kvferry.engine.plan import Chunk, Outcome, Pick, Plan, Sample, Score
+from kvferry.engine.request import Request, TokenEvent, TokenLogprobs
+from kvferry.engine.sampling.params import SamplingParams
+from kvferry.engine.sequence import Sequence
+
+
+class Entry(NamedTuple):
+    """A sequence's part in a step."""
+
+    sequence: Sequence
+    stint: int
+    start: int
+    end: int
+    picks: slice
+    scores: slice
+
+
+@dataclass
+class Step:
+    """A plan in flight. Steps are committed in the order of planning, or rolled back in the reverse."""
+
+    plan: Plan
+    granted: int
+    entries: list[Entry] = field(default_factory=list)
+    rows: int = 0
+
+
+class Scheduler:
+    def __init__(self, lease: Lease, max_num_seqs: int, identity: bytes | None) -> None:
+        """`identity` names the model in prefix keys. None turns prefix caching off."""
+        self.lease, self.max_num_seqs = lease, max_num_seqs
+        self.counters = Counters()
+        # Both in order of priority.
+        self.waiting: dict[int, Sequence] = {}
+        self.running: dict[int, Sequence] = {}
+        self._by_request: dict[str, dict[int, Sequence]] = {}
+        self._identity = identity
+        self._ids = itertools.count()
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._by_request
+
+    def add(self, request: Request) -> None:
+        """Choices that have no tokens yet wait as one sequence, so that the prompt is computed once."""
+        fresh = [choice for choice, generated in request.choices.items() if not generated]
+        for choice, generated in request.choices.items():
+            if generated or choice == fresh[0]:
+                sequence = self._new_sequence(request, choice, request.prompt + generated)
+                self.waiting[sequence.id] = sequence
+                if not generated:
+                    sequence.followers = fresh[1:]
+                    sequence.scores = None if request.params.prompt_logprobs is None else []
+
+    def warm(self, keys: list[bytes]) -> None:
+        """Bring a prefix into the cache from wherever it lies. It is never computed: we have only its keys."""
+        placeholder = [0] * (len(keys) * KEY_TOKENS + 1)
+        request = Request(f"warm-{keys[-1].hex()}", placeholder, SamplingParams(max_tokens=0), frozenset(), {0: []})
+        sequence = self._new_sequence(request, 0, placeholder)
+        assert sequence.keys, "only a prefix cache can be warmed"
+        sequence.keys.assume(keys)
+        sequence.warming, sequence.cached_tokens = True, 0
+        self.waiting[sequence.id] = sequence
+
+    def sequences(self, request_id: str) -> list[Sequence]:
+        return list(self._by_request.get(request_id, {}).values())
+
+    def deliver(self, sequence_id: int, parcel: Parcel | None, bytes_per_second: float = 0.0) -> None:
+        """End a sequence's fetch. With no parcel it computes the tokens."""
+        sequence = self.waiting.get(sequence_id)
+        if sequence and sequence.fetching:
+            sequence.fetching, sequence.parcel = False, parcel
+            self.lease.fetched(sequence, bytes_per_second)
+            self.waiting = {sequence.id: sequence} | self.waiting  # others may be waiting for its prefix
+
+    def abort(self, request_id: str, choice: int | None = None) -> None:
+        """End a request, or one choice that has had a token. One that has ended already is ignored."""
+        for sequence in self.sequences(request_id):
+            if choice is None or (choice == sequence.choice and not sequence.followers):
+                self._remove(sequence)
+
+    def report(self, now: bool = False) -> Report | None:
+        room = max(0, self.max_num_seqs - len(self.running))
+        ready = (sequence for sequence in self.waiting.values() if not sequence.fetching)
+        return self.lease.report(self.running.values(), list(itertools.islice(ready, room)), now)
+
+    def receive(self, grant: Grant | None) -> bool:
+        """None means that no answer will come. Returns whether the grant's fetches and spills are to be done."""
+        if grant is None:
+            self.lease.lose_touch()
+            for sequence in self.waiting.values():  # their sources are no longer pinned
+                if sequence.fetch_is_pinned:
+                    sequence.fetching, sequence.parcel = False, None
+        if grant is None or not self.lease.accept(grant):
+            return False
+        for fetch in grant.fetches:
+            if fetcher := self.waiting.get(fetch.sequence):
+                fetcher.fetching, fetcher.may_fetch, fetcher.fetch_is_pinned = True, False, True
+        for admission in grant.admissions:
+            if admission.sequence not in self.waiting:
+                continue  # aborted meanwhile: its release is on the way
+            sequence = self.waiting.pop(admission.sequence)
+            self.counters.recomputed_tokens += max(0, sequence.computed - admission.computed)
+            self.lease.settle(sequence, admission)
+            self.running[sequence.id] = sequence
+            if sequence.cached_tokens is None:
+                sequence.cached_tokens = min(admission.computed, len(sequence.request.prompt))
+                self.counters.cached_tokens += sequence.cached_tokens
+        return True
+
+    def plan(self, copies_only: bool = False) -> Step | None:
+        """Spend one token budget on the running sequences. None if there is nothing to do until a grant comes."""
+        if not copies_only and self.lease.exhausted and self._is_anyone_stuck():
+            self._preempt(next(reversed(self.running.values())))
+        step = Step(Plan(copies=[]), self.lease.granted)
+        for sequence in () if copies_only else self._candidates():
+            budget = self.lease.layout.chunk - step.rows
+            if budget == 0 or len(step.entries) == self.max_num_seqs:
+                break
+            end = self.lease.extend(sequence, min(len(sequence.tokens), sequence.planned + budget))
+            if sequence.warming:
+                step.entries.append(Entry(sequence, sequence.stint, sequence.planned, sequence.planned, slice(0), slice(0)))
+            elif end > sequence.planned:  # or else it sits this step out
+                self._enter(step, sequence, end)
+        step.plan.copies, self.lease.copies = self.lease.copies, []
+        return step if step.entries or step.plan.copies else None
+
+    def commit(self, step: Step, outcome: Outcome) -> list[TokenEvent]:
+        self._count(step)
+        self.lease.stepped(step.granted)
+        events = []
+        for sequence, stint, _, end, picks, scores in step.entries:
+            if sequence.stint != stint:
+                continue  # aborted or preempted since the step was planned
+            self.lease.advance(sequence, end)
+            if sequence.scores is not None:
+                sequence.scores += outcome.scores[scores]
+            if sequence.warming:
+                self._remove(sequence)
+            elif end == len(sequence.tokens):
+                sequence.alone = False
+                prompt_scores, sequence.scores = sequence.scores, None
+                samples = outcome.samples[picks]
+                for number, each in enumerate([sequence, *self._fork(sequence)]):
+                    events.append(self._append(each, samples[number : number + 1], prompt_scores))
+        return events
+
+    def roll_back(self, step: Step) -> None:
+        """Forget a step that may have run in part. Running it again is harmless."""
+        self.lease.copies[:0] = step.plan.copies
+        for entry in step.entries:
+            if entry.sequence.stint == entry.stint:
+                entry.sequence.planned = entry.start
+
+    def _new_sequence(self, request: Request, choice: int, tokens: list[int]) -> Sequence:
+        keys = None if self._identity is None else PrefixKeys(self._identity, request.cache_salt)
+        sequence = Sequence(next(self._ids), request, choice, tokens, keys, alone=request.alone)
+        self._by_request.setdefault(request.id, {})[choice] = sequence
+        return sequence
+
+    def _candidates(self) -> list[Sequence]:
+        ready = [sequence for sequence in self.running.values() if sequence.planned < len(sequence.tokens)]
+        return [sequence for sequence in ready if sequence.alone][:1] or ready
+
+    def _is_anyone_stuck(self) -> bool:
+        first = self._candidates()[: self.max_num_seqs]
+        return any(self.lease.extend(sequence, sequence.planned + 1) <= sequence.planned for sequence in first)
+
+    def _enter(self, step: Step, sequence: Sequence, end: int) -> None:
+        plan, params, start = step.plan, sequence.request.params, sequence.planned
+        picks, scores = len(plan.picks), len(plan.scores)
+        plan.chunks.append(Chunk(start, sequence.tokens[start:end], [table[:] for table in sequence.tables]))
+        if sequence.scores is not None:
+            for position in range(max(start, len(sequence.scores)), min(end, len(sequence.tokens) - 1)):
+                row = step.rows + position - start
+                plan.scores.append(Score(row, sequence.tokens[position + 1], params.prompt_logprobs or 0))
+        step.rows += end - start
+        if end == len(sequence.tokens) and sequence.max_tokens:
+            banned = sequence.request.stop_ids if sequence.generated < params.min_tokens else frozenset()
+            history = sequence.tokens[:] if params.has_penalties else []
+            for choice in (sequence.choice, *sequence.followers):
+                plan.picks.append(Pick(step.rows - 1, params, choice, sequence.generated, banned, history))
+        spans = slice(picks, len(plan.picks)), slice(scores, len(plan.scores))
+        step.entries.append(Entry(sequence, sequence.stint, start, end, *spans))
+        sequence.planned = end
+
+    def _fork(self, parent: Sequence) -> list[Sequence]:
+        children = [self._new_sequence(parent.request, choice, parent.tokens[:]) for choice in parent.followers]
+        parent.followers = []
+        for child in children:
+            child.cached_tokens, child.alone = parent.cached_tokens, False
+            self.lease.fork(parent, child)
+            self.running[child.id] = child
+        return children
+
+    def _append(self, sequence: Sequence, samples: list[Sample], scores: list[TokenLogprobs] | None) -> TokenEvent:
+        event = TokenEvent(sequence.request.id, sequence.choice, sequence.generated, [], prompt_logprobs=scores)
+        event.cached_tokens = sequence.cached_tokens or 0
+        for token, logprobs in samples:
+            sequence.tokens.append(token)
+            event.token_ids.append(token)
+            if logprobs:
+                event.logprobs.append(logprobs)
+            if token in sequence.request.stop_ids:
+                event.finish_reason = "stop"
+                event.stop_reason = token if token in sequence.request.params.stop_token_ids else None
+                break
+        self.counters.generated_tokens += len(event.token_ids)
+        if not event.finish_reason and sequence.generated >= sequence.max_tokens:
+            event.finish_reason = "length"
+        if event.finish_reason:
+            self._remove(sequence)
+        return event
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.counters.preemptions += 1
+        self.lease.preempt(self.running.pop(sequence.id))
+        sequence.stint += 1
+        self.waiting = {sequence.id: sequence} | self.waiting
+
+    def _remove(self, sequence: Sequence) -> None:
+        self.running.pop(sequence.id, None)
+        self.waiting.pop(sequence.id, None)
+        self.lease.release(sequence)
+        sequence.stint += 1
+        choices = self._by_request[sequence.request.id]
+        del choices[sequence.choice]
+        if not choices:
+            del self._by_request[sequence.request.id]
+
+    def _count(self, step: Step) -> None:
+        counters, kinds = self.counters, [copy.kind for copy in step.plan.copies]
+        counters.steps += 1
+        counters.copied_blocks += kinds.count("copy")
+        counters.swapped_out_blocks += kinds.count("swap_out")
+        counters.swapped_in_blocks += kinds.count("swap_in")
+        counters.transferred_blocks += kinds.count("import")
+        for sequence, _, start, end, _, _ in step.entries:
+            decodes = sequence.generated > 0 and end == len(sequence.tokens)
+            counters.prefill_tokens += end - start - decodes

@@ -1,0 +1,87 @@
+"""The engine's settings. One model gives `LLM`'s keywords, the command line's flags and the YAML keys."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from kvferry.engine.errors import ConfigError, explain, suggestion
+from kvferry.engine.sizes import GIB, Size
+
+Precision = Literal["auto", "bfloat16", "float16", "float32"]
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+
+
+class Settings(BaseModel):
+    """Settings in which a mistyped key is an error that suggests the nearest."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if given is None:  # a YAML section whose lines are all commented out
+            return {}
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"There is no setting '{key}'. {suggestion(str(key), cls.model_fields)}")
+        return given
+
+    @classmethod
+    def parse(cls, given: Any) -> Self:
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise ConfigError(explain(error)) from None
+
+
+class EngineSettings(Settings):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the model runs. `auto` takes a GPU if there is one."""
+    dtype: Precision = "auto"
+    """The weights' type; `half` and `float` work too. `auto` keeps the checkpoint's."""
+    max_model_len: int | None = Field(None, ge=2)
+    """Most tokens in a prompt and its reply. Default: the model's context, or less if the KV cache is smaller."""
+    max_num_seqs: int = Field(256, ge=1)
+    """Most sequences in a step."""
+    max_num_batched_tokens: int = Field(512, ge=1)
+    """Most tokens in a step. Longer prompts are computed in chunks."""
+    block_size: int = Field(16, ge=16, multiple_of=16)
+    """Tokens in a KV block."""
+    tensor_parallel_size: int = Field(1, ge=1)
+    """How many ranks share the model."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV of prompts' common beginnings."""
+    kv_cache_size: Size | None = None
+    """KV memory of each rank. Default: 4GiB on a CPU, and what `gpu_memory_utilization` leaves on a GPU."""
+    num_kv_blocks: int | None = Field(None, ge=1)
+    """The KV cache's size in blocks, in place of `kv_cache_size`."""
+    swap_space: Size = 4 * GIB
+    """Host memory of each rank for preempted sequences. Those that don't fit are recomputed."""
+    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    """The share of each GPU's memory for weights, activations and KV."""
+    kv_cache_dtype: Precision = "auto"
+    """The type of cached keys and values. `auto` follows `dtype`."""
+    attention_backend: Literal["auto", "cpu", "reference"] = "auto"
+    """`cpu` is the fast path; `reference` is plain PyTorch."""
+    enforce_eager: bool = False
+    """Call each operation from Python, not a recorded step. For debugging."""
+    threads: int | None = Field(None, ge=1)
+    """CPU threads of each rank. Default: the usable cores, shared among the ranks."""
+    load_format: Literal["auto", "dummy"] = "auto"
+    """`dummy` makes random weights, and downloads none."""
+    revision: str | None = None
+    """A branch, tag or commit of a hub model."""
+    seed: int | None = Field(None, ge=0, lt=2**63)
+    """Seeds dummy weights, and the requests that bring no seed."""
+
+    @field_validator("dtype", "kv_cache_dtype", mode="before")
+    @classmethod
+    def _spell_dtype(cls, dtype: object) -> str:
+        name = str(dtype).removeprefix("torch.")
+        return DTYPE_ALIASES.get(name, name)
+
+    @model_validator(mode="after")
+    def _one_cache_size(self) -> Self:
+        if self.kv_cache_size is not None and self.num_kv_blocks is not None:
+            raise ValueError("kv_cache_size and num_kv_blocks both size the KV cache. Set only one")
+        return self

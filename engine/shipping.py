@@ -1,0 +1,63 @@
+"""Between a replica's blocks and portable units, whatever its block size and ranks."""
+
+from collections.abc import Sequence as Many
+
+import numpy as np
+import torch
+
+from kvferry.engine.cache.keys import KEY_TOKENS
+from kvferry.engine.cache.layout import CacheLayout
+from kvferry.engine.cache.messages import Parcel, Wanted
+from kvferry.engine.execution.executor import Executor
+from kvferry.engine.sequence import Sequence
+from kvferry.kernels.operands import KVShape
+from kvferry.kernels.portable import NO_KEY, BadUnit, Unit
+
+
+class Shipping:
+    def __init__(self, executor: Executor, layout: CacheLayout, shape: KVShape, heads: list[range], identity: bytes) -> None:
+        """`shape` has all the model's KV heads, and `heads` are each rank's."""
+        self._executor, self._layout, self._shape, self.identity = executor, layout, shape, identity
+        # Several ranks may hold the same head.
+        self._owners = [rank for rank, own in enumerate(heads) if own not in heads[:rank]]
+
+    def export(self, wanted: Many[Wanted]) -> list[Unit]:
+        """Call it between steps."""
+        place = {block: index for index, block in enumerate(dict.fromkeys(each.block for each in wanted))}
+        if not place:
+            return []
+        parts = self._executor.call("export", list(place))
+        blocks = torch.from_numpy(np.concatenate([parts[rank] for rank in self._owners], axis=4)).view(self._shape.dtype)
+        return [
+            Unit(self.identity, key, group, blocks[place[block]].narrow(2, offset * KEY_TOKENS, KEY_TOKENS))
+            for group, key, block, offset in wanted
+        ]
+
+    def export_sequence(self, sequence: Sequence) -> list[Unit]:
+        """All that the sequence needs to go on, its last unit cut to the tokens computed."""
+        layout, end = self._layout, sequence.computed
+        numbers = [(group, unit) for group in range(len(layout.windows)) for unit in layout.units(group, 0, end)]
+        places = [(group, *divmod(unit, layout.units_per_block)) for group, unit in numbers]
+        units = self.export([Wanted(group, NO_KEY, sequence.tables[group][place], offset) for group, place, offset in places])
+        return [
+            Unit(unit.model, unit.key, unit.group, unit.data[:, :, : end - number * KEY_TOKENS])
+            for unit, (_, number) in zip(units, numbers, strict=True)
+        ]
+
+    def parcel(self, units: Many[Unit], start: int, end: int) -> Parcel:
+        """Arrange the units of tokens `start` to `end` as this replica's blocks. Any thread may call it."""
+        layout, shape = self._layout, self._shape
+        numbers = [(group, unit) for group in range(len(layout.windows)) for unit in layout.units(group, start, end)]
+        if len(units) != len(numbers):
+            raise BadUnit(f"{len(units)} KV units came where {len(numbers)} were expected.")
+        blocks: dict[tuple[int, int], np.ndarray] = {}
+        for unit, (group, number) in zip(units, numbers, strict=True):
+            tokens = min(KEY_TOKENS, end - number * KEY_TOKENS)
+            if (unit.group, *unit.data.shape) != (group, shape.layers, 2, tokens, shape.kv_heads, shape.head_dim):
+                raise BadUnit("A KV unit has another shape or layer group than was expected.")
+            place, offset = divmod(number, layout.units_per_block)
+            if (group, place) not in blocks:
+                blocks[group, place] = np.zeros((*shape.portable[:-1], shape.head_dim * shape.dtype.itemsize), np.uint8)
+            data = unit.converted(shape.dtype).data.view(torch.uint8).numpy()
+            blocks[group, place][:, :, offset * KEY_TOKENS :][:, :, :tokens] = data
+        return Parcel(start, end, blocks)

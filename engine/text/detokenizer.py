@@ -1,0 +1,130 @@
+"""Turns a stream of tokens into a stream of text, and ends it at a stop string.
+
+The text depends on the tokens alone, not on how they were grouped into events. So a stream that resumes elsewhere
+is rebuilt by replaying its tokens, and streamed pieces add up to the unstreamed text.
+"""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from kvferry.engine.request import Request, TokenEvent
+
+INCOMPLETE = "\ufffd"
+CONTEXT_TOKENS = 8
+
+
+class Vocabulary(Protocol):
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str: ...
+
+    def spelling(self, token: int) -> bytes: ...
+
+
+class IncrementalDecoder:
+    """Decodes each token after the ones before it: spaces and split characters depend on them."""
+
+    def __init__(self, vocabulary: Vocabulary, before: Sequence[int], skip_special_tokens: bool) -> None:
+        self._vocabulary, self._skip = vocabulary, skip_special_tokens
+        self._window: list[int] = []
+        self._given = 0  # characters of the window's text that are out, or belong to the prompt
+        for count in range(1, min(CONTEXT_TOKENS, len(before)) + 1):
+            text = self._decode(before[-count:])
+            if text and INCOMPLETE not in text:
+                self._window, self._given = list(before[-count:]), len(text)
+                break
+        self._fresh = len(self._window)  # where the tokens start that have yet to end on a whole character
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        text = self._decode(self._window)
+        new = text[self._given :].rstrip(INCOMPLETE)
+        self._given += len(new)
+        if new and not text.endswith(INCOMPLETE):
+            self._window = self._window[self._fresh :]
+            self._given, self._fresh = len(self._decode(self._window)), len(self._window)
+        return new
+
+    def flush(self) -> str:
+        """What is left: bytes that never made a character."""
+        return self._decode(self._window)[self._given :]
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return self._vocabulary.decode(ids, self._skip)
+
+
+class TextStream:
+    """One choice."""
+
+    def __init__(self, vocabulary: Vocabulary, request: Request, choice: int) -> None:
+        self._params, self._stop_ids = request.params, request.stop_ids
+        self._decoder = IncrementalDecoder(vocabulary, request.prompt, request.params.skip_special_tokens)
+        self._held = ""  # may be the beginning of a stop string
+        self.tokens = 0
+        for token in request.choices[choice]:
+            self.add(token)
+
+    def add(self, token: int) -> tuple[str, str | None]:
+        """The text that this token releases, and the stop string that it completes."""
+        params = self._params
+        self.tokens += 1
+        if token in self._stop_ids and not params.include_stop_str_in_output:
+            return "", None
+        old = len(self._held)
+        text = self._held + self._decoder.add(token)
+        if not params.stop:
+            return text, None
+        if self.tokens > params.min_tokens:
+            found = [(at, stop) for stop in params.stop if (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0]
+            if found:
+                at, stop = min(found)
+                return text[: at + len(stop) * params.include_stop_str_in_output], stop
+        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in params.stop))
+        keep = next(starts, len(text))
+        self._held = text[keep:]
+        return text[:keep], None
+
+    def flush(self) -> str:
+        return self._held + self._decoder.flush()
+
+
+class Detokenizer:
+    """The text of many requests at once."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._streams: dict[str, dict[int, TextStream]] = {}
+
+    def open(self, request: Request) -> None:
+        self._streams[request.id] = {choice: TextStream(self._vocabulary, request, choice) for choice in request.choices}
+
+    def close(self, request_id: str) -> None:
+        self._streams.pop(request_id, None)
+
+    def process(self, event: TokenEvent) -> TokenEvent | None:
+        """Give the event its text, and cut it at a stop string. None if it has nothing new.
+
+        After a stop string, `stop_reason` is that string, and the caller should abort the choice.
+        """
+        streams = self._streams.get(event.request_id, {})
+        if (stream := streams.get(event.choice)) is None:
+            return None
+        if repeated := stream.tokens - event.index:
+            if repeated >= len(event.token_ids):
+                return None
+            event.index, event.token_ids, event.logprobs = stream.tokens, event.token_ids[repeated:], event.logprobs[repeated:]
+        for count, token in enumerate(event.token_ids, start=1):
+            text, stop = stream.add(token)
+            event.text += text
+            if stop is not None:
+                event.token_ids, event.logprobs = event.token_ids[:count], event.logprobs[:count]
+                event.finish_reason, event.stop_reason = "stop", stop
+                break
+        else:
+            event.text += stream.flush() if event.finish_reason else ""
+        if event.finish_reason:
+            del streams[event.choice]
+            if not streams:
+                self.close(event.request_id)
+        for position in (*event.logprobs, *(event.prompt_logprobs or ())):
+            for token in (position.token, *(token for token, _ in position.top)):
+                event.spellings[token] = self._vocabulary.spelling(token)
+        return event

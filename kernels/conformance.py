@@ -1,0 +1,249 @@
+"""The checks that hold every back end to the reference.
+
+They are part of the package, not of the tests, so that they can run on a user's hardware at a real model's shape.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import accumulate, product
+from typing import get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvferry.kernels.contract import Backend, KVStore, Matrix
+from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Draw, KVShape, Norm
+from kvferry.kernels.reference.backend import ReferenceBackend
+
+# By the least precise type on the way, for results of about unit size.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+BLOCKS = 40
+
+
+@dataclass(frozen=True)
+class Case:
+    heads: int = 6
+    kv_heads: int = 2
+    head_dim: int = 64
+    block_size: int = 16
+    dtype: torch.dtype = torch.float32
+
+
+class Trial:
+    """A back end beside a float32 reference, with seeded inputs that both can hold exactly."""
+
+    def __init__(self, backend: Backend, case: Case) -> None:
+        self.backend, self.case = backend, case
+        self.reference = ReferenceBackend()
+        self.shape = KVShape(2, case.block_size, case.kv_heads, case.head_dim, case.dtype)
+        self.generator = torch.Generator().manual_seed(0)
+        self.activations = backend.activation_dtype(case.dtype)
+
+    def random(self, *size: int, scale: float = 1.0) -> Tensor:
+        return (torch.randn(size, generator=self.generator) * scale).to(self.case.dtype).float()
+
+    def give(self, activations: Tensor) -> Tensor:
+        return activations.to(self.backend.device, self.activations, copy=True)
+
+    def give_norm(self, norm: Norm) -> Norm:
+        device = self.backend.device
+        return replace(norm, weight=norm.weight.to(device), bias=None if norm.bias is None else norm.bias.to(device))
+
+    def expect(self, actual: Tensor, expected: Tensor, precision: torch.dtype | None = None) -> None:
+        tolerance = TOLERANCE[precision or self.activations]
+        torch.testing.assert_close(actual.cpu().float(), expected.float(), atol=tolerance, rtol=tolerance)
+
+    def stores(self) -> tuple[KVStore, KVStore]:
+        """Ours and the reference's, with the same random contents."""
+        stores = self.backend.new_store(self.shape, BLOCKS), self.reference.new_store(self.shape, BLOCKS)
+        slots = torch.arange(BLOCKS * self.shape.block_size)
+        for layer in range(self.shape.layers):
+            keys, values = self.random(2, len(slots), self.case.kv_heads, self.case.head_dim)
+            stores[0].write(layer, self.give(keys), self.give(values), slots)
+            stores[1].write(layer, keys, values, slots)
+        return stores
+
+    def matrices(self, outputs: int, inputs: int, gated: bool = False, bias: bool = False) -> tuple[Matrix, Matrix]:
+        ours = self.backend.new_matrix(outputs, inputs, self.case.dtype, gated)
+        theirs = self.reference.new_matrix(outputs, inputs, torch.float32, gated)
+        for part in range(1 + gated):
+            weights, offsets = self.random(outputs, inputs, scale=inputs**-0.5), self.random(outputs)
+            for matrix, (first, end) in product((ours, theirs), ((0, 5), (5, outputs))):
+                matrix.fill(first, weights[first:end], part)
+                if bias:
+                    matrix.fill_bias(first, offsets[first:end], part)
+        return ours, theirs
+
+    def batch(self, spans: list[tuple[int, int]], window: int | None = None) -> Batch:
+        """Sequences of (cached, new) tokens in shuffled blocks of layer group 1, with holes behind the window."""
+        size = self.shape.block_size
+        free = torch.randperm(BLOCKS, generator=self.generator).tolist()
+        tables = np.full((2, len(spans), BLOCKS), -1, np.int32)
+        for sequence, (cached, new) in enumerate(spans):
+            for index in range(max(0, cached - window + 1) // size if window else 0, -(-(cached + new) // size)):
+                tables[1, sequence, index] = free.pop()
+        positions = np.concatenate([np.arange(cached, cached + new, dtype=np.int32) for cached, new in spans])
+        starts = np.array([0, *accumulate(new for _, new in spans)], np.int32)
+        return Batch(positions * 7 % 50, positions, starts, tables)
+
+
+def _expect_same_blocks(store: KVStore, reference: KVStore) -> None:
+    everything = range(BLOCKS)
+    torch.testing.assert_close(store.export_blocks(everything), reference.export_blocks(everything), atol=0, rtol=0)
+
+
+def check_write(trial: Trial) -> None:
+    ours, theirs = trial.stores()
+    slots = torch.randperm(BLOCKS * trial.shape.block_size, generator=trial.generator)[:37]
+    keys, values = trial.random(2, len(slots), trial.case.kv_heads, trial.case.head_dim)
+    ours.write(1, trial.give(keys), trial.give(values), slots)
+    theirs.write(1, keys, values, slots)
+    _expect_same_blocks(ours, theirs)
+
+
+def check_copy(trial: Trial) -> None:
+    stores = trial.stores()
+    for store in stores:
+        store.copy([3, 3, BLOCKS - 1], [0, 9, 4])
+    _expect_same_blocks(*stores)
+
+
+def check_swap(trial: Trial) -> None:
+    stores = trial.stores()
+    foreign = trial.random(2, *trial.shape.portable)  # float32, whatever the store holds
+    for store in stores:
+        store.import_blocks([7, 2, 11], store.export_blocks([BLOCKS - 1, 0, 5]))
+        store.import_blocks([1, 20], foreign)
+    _expect_same_blocks(*stores)
+
+
+def _check_attention(trial: Trial, spans: list[tuple[int, int]]) -> None:
+    case = trial.case
+    ours, theirs = trial.stores()
+    for window, soft_cap in ((None, None), (21, None), (None, 2.0), (1, 2.0)):
+        layer = AttentionLayer(1, 1, case.heads, 1.5 * case.head_dim**-0.5, window, soft_cap)
+        batch = trial.batch(spans, window)
+        queries = trial.random(batch.rows, case.heads * case.head_dim)
+        result = trial.backend.attention(trial.give(queries), ours, layer, batch)
+        trial.expect(result, trial.reference.attention(queries, theirs, layer, batch))
+
+
+def check_prefill(trial: Trial) -> None:
+    _check_attention(trial, [(0, 1), (0, 16), (0, 77), (0, 5)])
+
+
+def check_prefix_prefill(trial: Trial) -> None:
+    _check_attention(trial, [(32, 19), (45, 40), (63, 1), (0, 3)])
+
+
+def check_decode(trial: Trial) -> None:
+    _check_attention(trial, [(1, 1), (15, 1), (16, 1), (200, 1)])
+
+
+def check_rotate_and_cache(trial: Trial) -> None:
+    case, device = trial.case, trial.backend.device
+    batch = trial.batch([(0, 19), (45, 1), (30, 4)])
+    angles = trial.random(64, case.head_dim // 2, scale=3)
+    rotary = torch.stack([angles.cos(), angles.sin()], dim=1)
+    norms = [Norm(trial.random(case.head_dim), 1e-6) for _ in range(2)]
+    plain = AttentionLayer(1, 1, case.heads, 1.0)
+    full = replace(plain, rotary=rotary, query_norm=norms[0], key_norm=norms[1])
+    given = replace(full, rotary=rotary.to(device), query_norm=trial.give_norm(norms[0]), key_norm=trial.give_norm(norms[1]))
+    for our_layer, their_layer in ((plain, plain), (given, full)):
+        ours, theirs = trial.stores()
+        qkv = trial.random(batch.rows, (case.heads + 2 * case.kv_heads) * case.head_dim)
+        queries = trial.backend.rotate_and_cache(trial.give(qkv), ours, our_layer, batch)
+        trial.expect(queries, trial.reference.rotate_and_cache(qkv, theirs, their_layer, batch))
+        trial.expect(ours.export_blocks(range(BLOCKS)), theirs.export_blocks(range(BLOCKS)), case.dtype)
+
+
+def check_linear(trial: Trial) -> None:
+    for (outputs, inputs), rows in product(((64, 64), (77, 131)), (*range(1, 9), 13, 200)):
+        ours, theirs = trial.matrices(outputs, inputs, bias=rows % 2 == 0)
+        x, residual = trial.random(rows, inputs), trial.random(rows, outputs)
+        capped = trial.backend.linear(trial.give(x), ours, soft_cap=1.5)
+        trial.expect(capped, trial.reference.linear(x, theirs, soft_cap=1.5))
+        added = trial.backend.linear(trial.give(x), ours, add_to=trial.give(residual))
+        trial.expect(added, trial.reference.linear(x, theirs, add_to=residual))
+
+
+def check_activations(trial: Trial) -> None:
+    for activation, gated in product(get_args(Activation), (False, True)):
+        ours, theirs = trial.matrices(77, 40, gated, bias=True)
+        x = trial.random(9, 40)
+        result = trial.backend.linear(trial.give(x), ours, activation=activation)
+        trial.expect(result, trial.reference.linear(x, theirs, activation=activation))
+
+
+def check_norm(trial: Trial) -> None:
+    for width, centered in product((64, 77), (False, True)):
+        norm = Norm(trial.random(width), 0.1, centered, trial.random(width) if centered else None)
+        x, residual = trial.random(2, 9, width) + 1
+        trial.expect(trial.backend.norm(trial.give(x), trial.give_norm(norm)), trial.reference.norm(x, norm))
+        added = trial.backend.norm(trial.give(x), trial.give_norm(norm), trial.give(residual))
+        trial.expect(added, trial.reference.norm(x, norm, residual))
+
+
+def check_embed(trial: Trial) -> None:
+    ours, theirs = trial.matrices(37, 45)
+    batch = trial.batch([(0, 30), (9, 3)])
+    tokens = trial.backend.embed(ours, batch, offset=-4, scale=3.0)
+    expected = trial.reference.embed(theirs, batch, offset=-4, scale=3.0)
+    both = trial.backend.embed(ours, batch, by_position=True, offset=2, add_to=tokens)
+    trial.expect(both, trial.reference.embed(theirs, batch, by_position=True, offset=2, add_to=expected))
+
+
+def check_draw(trial: Trial) -> None:
+    logits = torch.randn(3, 1003, generator=trial.generator) * 3
+    logits[1, [700, 31, 1002]] = 20  # a tie
+    logits[2, ::2] = -torch.inf
+    settings = product(range(3), (0.0, 0.5, 1.0, 3.0), (-np.inf, 4.0), (1.0, 0.8, 0.05))
+    draws = [
+        Draw(row, temperature, 0x9E3779B97F4A7C15 * (number + 1) % 2**64, floor, top_p)
+        for number, (row, temperature, floor, top_p) in enumerate(settings)
+    ]
+    tokens = trial.backend.draw(logits.to(trial.backend.device), draws)
+    torch.testing.assert_close(tokens, trial.reference.draw(logits, draws))
+
+
+def check_compile(trial: Trial) -> None:
+    backend, case = trial.backend, trial.case
+    width = case.heads * case.head_dim
+    table, qkv = trial.matrices(50, width)[0], trial.matrices(width + 2 * case.kv_heads * case.head_dim, width)[0]
+    output, store = trial.matrices(width, width)[0], trial.stores()[0]
+
+    def forward(batch: Batch) -> Tensor:
+        x = backend.embed(table, batch, scale=8.0)
+        for index in range(2):
+            layer = AttentionLayer(1, index, case.heads, case.head_dim**-0.5)
+            queries = backend.rotate_and_cache(backend.linear(x, qkv), store, layer, batch)
+            x = backend.linear(backend.attention(queries, store, layer, batch), output, add_to=x)
+        return x
+
+    compiled = backend.compile(forward, max_rows=32)
+    for spans in ([(0, 30), (20, 2)], [(70, 1)]):
+        batch = trial.batch(spans)
+        trial.expect(compiled(batch), forward(batch).cpu())
+
+
+Check = Callable[[Trial], None]
+
+# These depend on the head shape and block size.
+CACHE_CHECKS: dict[str, Check] = {
+    "write": check_write,
+    "copy": check_copy,
+    "swap": check_swap,
+    "prefill": check_prefill,
+    "prefix_prefill": check_prefix_prefill,
+    "decode": check_decode,
+    "rotate_and_cache": check_rotate_and_cache,
+}
+COMPUTE_CHECKS: dict[str, Check] = {
+    "linear": check_linear,
+    "activations": check_activations,
+    "norm": check_norm,
+    "embed": check_embed,
+    "draw": check_draw,
+    "compile": check_compile,
+}

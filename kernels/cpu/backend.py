@@ -1,0 +1,151 @@
+"""The kernel contract on the CPU fast path. Activations and sums are float32 whatever the weights are."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
+from kvferry.kernels.contract import AttentionKernel, Backend, Forward, KVStore, Matrix
+from kvferry.kernels.cpu import attention, draw, exchange, linear, rowwise
+from kvferry.kernels.cpu.launcher import Launcher
+from kvferry.kernels.cpu.matrix import Arena, PackedMatrix
+from kvferry.kernels.cpu.program import Argument
+from kvferry.kernels.cpu.store import CpuStore
+from kvferry.kernels.cpu.target import Target, host
+from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Draw, KVShape, Norm
+
+
+class CpuAttention(AttentionKernel):
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+
+    def __call__(self, queries: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
+        assert isinstance(store, CpuStore)
+        shape, launcher = store.shape, self._launcher
+        result = launcher.output(*queries.shape)
+        window, cap = layer.window or attention.NO_WINDOW, float(layer.soft_cap or 0)
+        arguments = attention.AttentionArguments[Argument](_checked(queries), result, float(layer.scale), window, cap)
+        header = launcher.by_spans(attention.attention, shape.head_dim, shape.dtype, repeats=shape.kv_heads)
+        launcher.launch(header, (*store.arguments(layer), *arguments), batch)
+        return result
+
+
+class CpuBackend(Backend):
+    name = "cpu"
+    device = torch.device("cpu")
+
+    def __init__(self, threads: int, target: Target | None = None, group: Rendezvous = ALONE) -> None:
+        self.threads, self._group = threads, group
+        self._gloo = None if group.on_one_host else TorchCollective(group, self.device)
+        self._shared = exchange.open_shared(group) if group.on_one_host else None
+        self._launcher = Launcher(target or host(), self.threads)
+        self._arena = Arena()
+        self.attention = CpuAttention(self._launcher)
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def new_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> Matrix:
+        return PackedMatrix(outputs, inputs, dtype, gated, self._launcher.target.lanes, self._arena)
+
+    def new_store(self, shape: KVShape, num_blocks: int) -> KVStore:
+        return CpuStore(shape, num_blocks)
+
+    def embed(
+        self,
+        table: Matrix,
+        batch: Batch,
+        *,
+        by_position: bool = False,
+        offset: int = 0,
+        scale: float = 1.0,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        assert isinstance(table, PackedMatrix)
+        y = self._result(batch.rows, table.inputs, add_to)
+        arguments = rowwise.EmbedArguments[Argument](
+            table.data, y, table.outputs, table.inputs, by_position, offset, float(scale), add_to is not None
+        )
+        header = self._launcher.by_rows(rowwise.embed, table.dtype, per_item=rowwise.ROWS_PER_ITEM)
+        self._launcher.launch(header, arguments, batch)
+        return y
+
+    def norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
+        rows, width = x.shape
+        y = self._result(rows, width, add_to)
+        arguments = rowwise.NormArguments[Argument](
+            _checked(x), y, width, norm.weight, norm.bias, float(norm.eps), norm.centered, add_to is not None
+        )
+        self._launcher.launch(self._launcher.by_rows(rowwise.norm, per_item=rowwise.ROWS_PER_ITEM), arguments, rows)
+        return y
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        soft_cap: float | None = None,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        assert isinstance(matrix, PackedMatrix) and x.shape[1] == matrix.inputs
+        y, block = self._result(len(x), matrix.outputs, add_to), linear.block_rows(matrix.inputs)
+        arguments = linear.LinearArguments[Argument](
+            x=_checked(x),
+            weights=matrix.data,
+            bias=matrix.bias,
+            y=y,
+            inputs=matrix.inputs,
+            outputs=matrix.outputs,
+            column_items=matrix.items,
+            block_rows=block,
+            soft_cap=float(soft_cap or 0),
+            accumulate=add_to is not None,
+        )
+        variant = (matrix.dtype, activation, matrix.gated)
+        header = self._launcher.by_rows(linear.linear, *variant, per_item=block, repeats=matrix.items)
+        self._launcher.launch(header, arguments, len(x))
+        return y
+
+    def rotate_and_cache(self, qkv: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
+        assert isinstance(store, CpuStore)
+        shape, query_norm, key_norm = store.shape, layer.query_norm, layer.key_norm
+        queries = self._launcher.output(len(qkv), layer.heads * shape.head_dim)
+        norms = (query_norm.weight, key_norm.weight, float(key_norm.eps)) if query_norm and key_norm else (None, None, 0)
+        arguments = rowwise.RotateArguments[Argument](_checked(qkv), queries, layer.rotary, *norms)
+        header = self._launcher.by_spans(rowwise.rotate_and_cache, shape.head_dim, shape.dtype, repeats=shape.kv_heads)
+        self._launcher.launch(header, (*store.arguments(layer), *arguments), batch)
+        return queries
+
+    def all_reduce(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        if self._gloo:
+            return self._gloo.all_reduce(x, add_to)
+        y, group = x if add_to is None else _checked(add_to), self._group
+        arguments = exchange.ExchangeArguments[Argument](
+            _checked(x), y, x.shape[1], self._shared, group.rank, group.size, add_to is not None
+        )
+        self._launcher.launch(self._launcher.by_rows(exchange.all_reduce, per_item=1 << 40), arguments, len(x))
+        return y
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        records, tokens = np.array(draws, draw.DRAW_RECORD), np.empty(len(draws), np.int64)
+        arguments = draw.DrawArguments[Argument](_checked(logits), logits.shape[1], records.ctypes.data, tokens.ctypes.data)
+        self._launcher.launch(self._launcher.by_rows(draw.draw, per_item=1), arguments, len(draws))
+        return list(tokens.tolist())
+
+    def compile(self, forward: Forward, max_rows: int) -> Forward:
+        return forward if self._gloo else self._launcher.compile(forward, max_rows)  # gloo is called from Python
+
+    def close(self) -> None:
+        self._launcher.pool.close()
+
+    def _result(self, rows: int, width: int, add_to: Tensor | None) -> Tensor:
+        return self._launcher.output(rows, width) if add_to is None else _checked(add_to)
+
+
+def _checked(activations: Tensor) -> Tensor:
+    """Generated code sees only an address, so anything else would read the wrong memory."""
+    assert activations.dtype == torch.float32 and activations.is_contiguous()
+    return activations

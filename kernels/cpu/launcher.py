@@ -1,0 +1,94 @@
+"""Runs operations at once, or records a whole forward pass to replay it in one call."""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Hashable
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvferry.kernels.contract import Forward
+from kvferry.kernels.cpu import jit
+from kvferry.kernels.cpu.attention import scratch_floats
+from kvferry.kernels.cpu.pool import ThreadPool
+from kvferry.kernels.cpu.program import Argument, Header, Operation, Program, Step, as_word
+from kvferry.kernels.cpu.target import Target
+from kvferry.kernels.operands import Batch
+from kvferry.kernels.pages import zeroed
+
+SPAN_ROWS = 12  # with any size of head group, fills whole tiles
+
+
+class Launcher:
+    def __init__(self, target: Target, threads: int) -> None:
+        self.target = target
+        self.pool = ThreadPool(target, threads)
+        self._recording: _Recording | None = None
+
+    def by_rows(self, kernel: jit.Generator, *variant: Hashable, per_item: int, repeats: int = 1) -> Header[int]:
+        return Header(jit.load(kernel, self.target, *variant).entry, Step._fields.index("rows"), per_item, repeats)
+
+    def by_spans(self, kernel: jit.Generator, *variant: Hashable, repeats: int) -> Header[int]:
+        return Header(jit.load(kernel, self.target, *variant).entry, Step._fields.index("spans"), 1, repeats)
+
+    def output(self, rows: int, width: int) -> Tensor:
+        return self._recording.buffer(width) if self._recording else torch.empty(rows, width, dtype=torch.float32)
+
+    def launch(self, header: Header[int], arguments: tuple[Argument, ...], over: Batch | int) -> None:
+        """Run or record one operation, over a batch or a number of rows."""
+        if self._recording:
+            self._recording.add(header, arguments)
+        else:
+            self._run(Program([Operation(header, tuple(map(as_word, arguments)))], self.pool.threads), over)
+
+    def compile(self, forward: Forward, max_rows: int) -> Forward:
+        recording = self._recording = _Recording(max_rows)
+        try:
+            nothing = np.zeros(0, np.int32)
+            result = forward(Batch(nothing, nothing, nothing, nothing))
+        finally:
+            self._recording = None
+        program = Program(recording.operations, self.pool.threads, keep=recording.memory)
+
+        def replay(batch: Batch) -> Tensor:
+            if batch.rows > max_rows:
+                raise ValueError(f"The batch has {batch.rows} rows, but the pass was compiled for {max_rows}.")
+            self._run(program, batch)
+            return result[: batch.rows]
+
+        return replay
+
+    def _run(self, program: Program, over: Batch | int) -> None:
+        if isinstance(over, int):
+            return self.pool.run(program, Step(over, 0, 0, 0, 0, 0, 0, 0, 0), 0)
+        spans = over.starts
+        if over.rows >= len(over.starts):  # some sequence has several rows
+            edges = over.starts.tolist()
+            cuts = [row for first, end in pairwise(edges) for row in range(first, end, SPAN_ROWS)]
+            spans = np.array([*cuts, over.rows], np.int32)
+        given = (spans, over.token_ids, over.positions, over.sequence_of_row, over.tables)
+        arrays = [np.ascontiguousarray(array, np.int32) for array in given]
+        step = Step._make((over.rows, len(spans) - 1, *(array.ctypes.data for array in arrays), *over.tables.shape[1:]))
+        self.pool.run(program, step, scratch_floats(int(over.positions.max()) + 1))
+
+
+class _Recording:
+    def __init__(self, max_rows: int) -> None:
+        self.operations: list[Operation] = []
+        self.memory: list[Tensor] = []  # whatever the recorded addresses point into
+        self._max_rows = max_rows
+        self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)
+
+    def add(self, header: Header[int], arguments: tuple[Argument, ...]) -> None:
+        self.operations.append(Operation(header, tuple(map(as_word, arguments))))
+        self.memory += [argument.detach() for argument in arguments if isinstance(argument, Tensor)]
+
+    def buffer(self, width: int) -> Tensor:
+        """Once the forward pass lets go of a buffer, a later operation may have it."""
+        spare = self._spare[width]
+        memory = spare.pop() if spare else zeroed((self._max_rows, width), torch.float32, huge_pages=True)
+        alias = memory.detach()
+        weakref.finalize(alias, spare.append, memory)
+        return alias

@@ -1,0 +1,117 @@
+"""Vector arithmetic that processors lack: exp, log, activations, and the 16-bit formats."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from kvferry.kernels.cpu.emit import F16, F32, I16, I32, Pointer, Type, Value
+from kvferry.kernels.operands import Activation
+
+ROUNDER = 1.5 * 2**23  # adding this rounds a float to a whole number, which lands in the low bits
+LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
+LN2_LOW = math.log(2) - LN2_HIGH
+FLOAT16_MAX = 65504.0
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """Lowest power first."""
+    total = x.code.value(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.code.fma(x, total, coefficient)
+    return total
+
+
+def _exp_unclamped(x: Value) -> Value:
+    code = x.code
+    rounded = code.fma(x, math.log2(math.e), ROUNDER)
+    whole = rounded - ROUNDER
+    rest = code.fma(whole, -LN2_LOW, code.fma(whole, -LN2_HIGH, x))
+    series = polynomial(rest, [1 / math.factorial(power) for power in range(7)])
+    return (series.cast("bitcast", I32) + (rounded.cast("bitcast", I32) << 23)).cast("bitcast", F32)
+
+
+def exp(x: Value) -> Value:
+    """Saturates beyond ±80, so that it is never infinite or subnormal."""
+    return _exp_unclamped(x.code.min(x.code.max(x, -80.0), 80.0))
+
+
+def softmax_weight(x: Value) -> Value:
+    """exp(x) for x <= 0. Exactly zero far down, where products would turn subnormal and slow."""
+    return x.code.select(x < -60.0, 0.0, _exp_unclamped(x))
+
+
+def log(x: Value) -> Value:
+    """For positive, normal numbers."""
+    code, bits = x.code, x.cast("bitcast", I32)
+    exponent = ((bits + (0x3F800000 - 0x3F3504F3)) >> 23) - 127  # leaves a mantissa between √½ and √2
+    mantissa = (bits - (exponent << 23)).cast("bitcast", F32)
+    ratio = (mantissa - 1.0) / (mantissa + 1.0)
+    series = ratio * polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
+    return code.fma(exponent.cast("sitofp", F32), math.log(2), series)
+
+
+def soft_cap(x: Value, cap: Value) -> Value:
+    """cap * tanh(x / cap)"""
+    return cap - (cap * 2.0) / (exp(x * (2.0 / cap)) + 1.0)
+
+
+def activate(x: Value, activation: Activation) -> Value:
+    code = x.code
+    match activation:
+        case "relu":
+            return code.max(x, 0.0)
+        case "silu":
+            return x / (exp(x * -1.0) + 1.0)
+        case "gelu_tanh":  # (1 + tanh u) / 2 is the sigmoid of 2u
+            return x / (exp(x * code.fma(x * x, 0.044715, 1.0) * -math.sqrt(8 / math.pi)) + 1.0)
+        case "gelu":  # erfc by Abramowitz and Stegun's formula 7.1.26, within 1.5e-7
+            t = 1.0 / code.fma(code.intrinsic("fabs", x), 0.3275911 * math.sqrt(0.5), 1.0)
+            series = polynomial(t, [0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+            tail = series * exp(x * x * -0.5) * 0.5
+            return x * code.select(x < 0.0, tail, 1.0 - tail)
+
+
+def stored_as(dtype: torch.dtype) -> Type:
+    return F32 if dtype == torch.float32 else I16
+
+
+def widen(stored: Value, dtype: torch.dtype) -> Value:
+    if dtype == torch.float32:
+        return stored
+    if dtype == torch.bfloat16:
+        return (stored.cast("zext", I32) << 16).cast("bitcast", F32)
+    if stored.code.target.converts_float16:
+        return stored.cast("bitcast", F16).cast("fpext", F32)
+    bits = stored.cast("zext", I32)
+    return (((bits & 0x8000) << 16) | ((bits & 0x7FFF) << 13)).cast("bitcast", F32) * 2.0**112
+
+
+def narrow(x: Value, dtype: torch.dtype) -> Value:
+    """Round to the nearest, ties to even. float16 saturates."""
+    code = x.code
+    if dtype == torch.float32:
+        return x
+    if dtype == torch.bfloat16:
+        return _round_off(x.cast("bitcast", I32), 16).cast("trunc", I16)
+    x = code.min(code.max(x, -FLOAT16_MAX), FLOAT16_MAX)
+    if code.target.converts_float16:
+        return x.cast("fptrunc", F16).cast("bitcast", I16)
+    bits = (x * 2.0**-112).cast("bitcast", I32)
+    return (((bits >> 16) & 0x8000) | _round_off(bits & 0x7FFFFFFF, 13)).cast("trunc", I16)
+
+
+def _round_off(bits: Value, dropped: int) -> Value:
+    return (bits + ((bits >> dropped) & 1) + ((1 << dropped - 1) - 1)) >> dropped
+
+
+def total(values: Pointer, count: Value | int, about: Value | None = None) -> Value:
+    """The sum of the values, or of their squared distances from `about`."""
+    code = values.code
+    sums = code.variable(code.spread(0.0))
+    for index, mask in code.vectors(count):
+        term = (values + index).load(mask)
+        if about is not None:
+            term = (term - about) * (term - about)
+        sums.value += term if mask is None else code.select(mask, term, 0.0)
+    return sums.value.fold(Value.__add__)

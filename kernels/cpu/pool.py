@@ -1,0 +1,171 @@
+"""The threads that run programs.
+
+Each thread works through its own share of an operation's items, then takes from the others' shares. Threads wait
+for items, never for each other, so one that has lost its core holds up no more than the item in its hands.
+"""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvferry.kernels.cpu import jit
+from kvferry.kernels.cpu.emit import I8, I32, I64, VOID, Code, Pointer, Value
+from kvferry.kernels.cpu.program import OPERATION_WORDS, Header, Program, Step, read_record
+from kvferry.kernels.cpu.target import Target
+from kvferry.kernels.pages import zeroed
+
+SPINS = 2000  # before a waiting thread starts to offer its core to others
+YIELDS = 200  # before it sleeps
+NAP_MICROSECONDS = 50
+
+
+class Slot(IntEnum):
+    """Words of the state that the threads share. Those from OPEN on change while threads run."""
+
+    THREADS = 0
+    WAKE_WRITER = 1  # a pipe that sleeping helpers read
+    RECORDS = 2
+    OPERATIONS = 3
+    COUNTERS = 4
+    COUNTERS_WIDTH = 5
+    SCRATCH = 6
+    SCRATCH_BYTES = 7
+    STEP = 8
+    OPEN = 32  # the number of the run that helpers may join, or 0
+    RUNS = 33
+    INSIDE = 40  # helpers that are reading the program
+    SLEEPERS = 48
+    SIZE = 56
+
+
+class ThreadPool:
+    def __init__(self, target: Target, threads: int) -> None:
+        self.threads = threads
+        library = jit.load(thread_pool, target)
+        self._lead = library.function("lead", 1)
+        self._scratch = torch.empty(threads, 0)
+        self._lock = threading.Lock()
+        reader, writer = os.pipe()
+        self._state = np.zeros(Slot.SIZE, np.int64)
+        self._state[: Slot.RECORDS] = threads, writer
+        self._address = self._state.ctypes.data
+        for index in range(1, threads):
+            arguments = (library.function("assist", 3), self._state, index, os.dup(reader))
+            threading.Thread(target=_assist, args=arguments, name=f"kvferry-cpu-{index}", daemon=True).start()
+        os.close(reader)
+        self.close = weakref.finalize(self, os.close, writer)  # helpers leave at the pipe's end
+
+    def run(self, program: Program, step: Step[int], scratch_floats: int) -> None:
+        if not self.close.alive:
+            raise RuntimeError("This engine has been closed.")
+        with self._lock:
+            if self._scratch.shape[1] < scratch_floats:
+                self._scratch = zeroed((self.threads, 1 << scratch_floats.bit_length()), torch.float32)
+            program.counters.fill(0)
+            self._state[Slot.RECORDS : Slot.STEP + len(step)] = (
+                *(program.records.ctypes.data, len(program.records)),
+                *(program.counters.ctypes.data, program.counters.shape[1]),
+                *(self._scratch.data_ptr(), self._scratch.shape[1] * 4),
+                *step,
+            )
+            self._lead(self._address)
+
+
+def _assist(assist: Callable[..., None], state: np.ndarray, index: int, reader: int) -> None:
+    try:
+        assist(state.ctypes.data, index, reader)
+    finally:
+        os.close(reader)
+
+
+def thread_pool(module: Any, target: Target) -> None:
+    for name, arguments, generate in (("work", 2, _work), ("lead", 1, _lead), ("assist", 3, _help)):
+        code = Code(module, target, name, arguments)
+        generate(code, code.arguments[0].as_pointer(I64))
+        code.finish()
+
+
+def _work(code: Code, state: Pointer) -> None:
+    address, me = code.arguments
+    threads, width = state[Slot.THREADS], state[Slot.COUNTERS_WIDTH]
+    scratch = state[Slot.SCRATCH] + me * state[Slot.SCRATCH_BYTES]
+    with code.loop(0, state[Slot.OPERATIONS]) as operation:
+        record = state[Slot.RECORDS] + operation * (8 * OPERATION_WORDS)
+        header: Header[Value] = read_record(record, Header._fields, Header)
+        items = (state[header.counter + Slot.STEP] + header.per_item - 1) // header.per_item * header.repeats
+        counters = state[Slot.COUNTERS].as_pointer(I64) + operation
+        finished = code.variable(0)
+        with code.loop(0, threads) as turn:
+            owner = (me + turn) % threads
+            first, end = ((items * share + threads - 1) // threads for share in (owner, owner + 1))
+            taken = counters + owner * width
+            with code.repeat_while(lambda: first + taken.atomic_read() < end):
+                item = first + taken.atomic("add", 1)
+                with code.when(item < end):
+                    code.call_address(header.function, record + 8 * len(header), address + 8 * Slot.STEP, item, scratch)
+                    finished.value += 1
+        done = counters + threads * width
+        with code.when(finished.value > 0):
+            done.atomic("add", finished.value)
+        wait_while(code, lambda: done.atomic_read() < items)
+
+
+def _lead(code: Code, state: Pointer) -> None:
+    state[Slot.RUNS] += 1
+    (state + Slot.OPEN).atomic("xchg", state[Slot.RUNS])
+    with code.loop(0, (state + Slot.SLEEPERS).atomic("xchg", 0)):
+        code.call("write", I64, state[Slot.WAKE_WRITER].cast("trunc", I32).ir, state.ir, I64(1))
+    code.call("work", VOID, code.arguments[0].ir, I64(0))
+    (state + Slot.OPEN).atomic("xchg", 0)
+    wait_while(code, lambda: (state + Slot.INSIDE).atomic_read() > 0)
+
+
+def _help(code: Code, state: Pointer) -> None:
+    address, me, reader = code.arguments
+    joined, idle, alive = code.variable(0), code.variable(0), code.variable(1)
+
+    def open_run() -> Value:
+        return (state + Slot.OPEN).atomic_read()
+
+    with code.repeat_while(lambda: alive.value.differs(0)):
+        with code.when(open_run() > joined.value):
+            # Announce first, then look again: the leader closes first, then waits for those inside.
+            (state + Slot.INSIDE).atomic("add", 1)
+            run = open_run()
+            with code.when(run > 0):
+                code.call("work", VOID, address.ir, me.ir)
+                joined.value = run
+            (state + Slot.INSIDE).atomic("add", -1)
+            idle.value = code.value(0)
+        idle.value += 1
+        _pause(code, idle.value)
+        with code.when(idle.value > SPINS + YIELDS):
+            (state + Slot.SLEEPERS).atomic("add", 1)
+            with code.when(open_run() <= joined.value):
+                alive.value = code.call("read", I64, reader.cast("trunc", I32).ir, code.stack(I8, 1).ir, I64(1))
+            idle.value = code.value(0)
+
+
+def wait_while(code: Code, condition: Callable[[], Value]) -> None:
+    """Spin, then yield, then nap. A napping thread's core can take over the thread that it waits for."""
+    rounds = code.variable(0)
+    with code.repeat_while(condition):
+        rounds.value += 1
+        _pause(code, rounds.value)
+        with code.when(rounds.value > SPINS + YIELDS):
+            code.call("usleep", I32, I32(NAP_MICROSECONDS))
+
+
+def _pause(code: Code, rounds: Value) -> None:
+    if code.target.is_arm:
+        code.call("llvm.aarch64.hint", VOID, I32(1))
+    else:
+        code.call("llvm.x86.sse2.pause", VOID)
+    with code.when(rounds > SPINS):
+        code.call("sched_yield", I32)

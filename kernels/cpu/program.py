@@ -1,0 +1,83 @@
+"""Programs: lists of operations that the thread pool runs in one call from Python.
+
+An operation is cut into items that may run in any order. It is a function named `run` of
+(its arguments, the step, an item number, the thread's scratch memory).
+"""
+
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from kvferry.kernels.cpu.emit import F32, I64, Code, Value
+from kvferry.kernels.cpu.target import Target
+
+T = TypeVar("T")
+Record = TypeVar("Record", bound=tuple[Value, ...])
+Argument = Tensor | int | float | None  # each becomes 64 bits: an address, a number, a float's bits, or 0
+
+OPERATION_WORDS = 32
+
+
+class Step(NamedTuple, Generic[T]):
+    """What changes from one run of a program to the next."""
+
+    rows: T
+    spans: T  # how many runs of a few rows, each within one sequence
+    span_starts: T  # int32 [spans + 1]
+    token_ids: T
+    positions: T
+    sequence_of_row: T
+    tables: T
+    sequences: T
+    table_width: T
+
+
+class Header(NamedTuple, Generic[T]):
+    """The start of an operation's record. It has ceil(step[counter] / per_item) * repeats items."""
+
+    function: T
+    counter: T
+    per_item: T
+    repeats: T
+
+
+class Operation(NamedTuple):
+    header: Header[int]
+    arguments: tuple[int, ...]
+
+
+class Program:
+    def __init__(self, operations: Sequence[Operation], threads: int, keep: object = None) -> None:
+        self._keep = keep  # the memory that the operations point into
+        self.records = np.zeros((len(operations), OPERATION_WORDS), np.int64)
+        for record, operation in zip(self.records, operations, strict=True):
+            words = [*operation.header, *operation.arguments]
+            record[: len(words)] = words
+        # For each operation: the items taken from each thread's share, then those done. Padded against false sharing.
+        self.counters = np.zeros((threads + 1, len(operations) + 8), np.int64)
+
+
+def as_word(argument: Argument) -> int:
+    if isinstance(argument, Tensor):
+        return argument.data_ptr()
+    if isinstance(argument, float):
+        return int.from_bytes(struct.pack("<f", argument), "little")
+    return int(argument or 0)
+
+
+def read_record(address: Value, fields: Iterable[str], make: Callable[..., Record]) -> Record:
+    words = address.as_pointer(I64)
+    return make(*(words[index] for index, _ in enumerate(fields)))
+
+
+class OperationCode(Code):
+    """The `run` function of an operation."""
+
+    def __init__(self, module: Any, target: Target) -> None:
+        super().__init__(module, target, "run", 4)
+        self.record, step, self.item, scratch = self.arguments
+        self.step: Step[Value] = read_record(step, Step._fields, Step)
+        self.scratch = scratch.as_pointer(F32)

@@ -1,0 +1,60 @@
+"""The cores, memory and disk that this process may use, in a container or outside one."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path("/")
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvferry"
+    return Path(os.environ.get("KVFERRY_CACHE_DIR") or default)
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    """The cores in the affinity mask, or fewer under a CPU quota."""
+    limits = _limits(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",))
+    # Rounded down: a thread that overdraws the quota stalls all the others.
+    return max(1, math.floor(min([len(allowed_cores()), *(quota / period for quota, period in limits)])))
+
+
+def usable_memory(root: Path = ROOT) -> int:
+    limits = _limits(root, "memory", ("memory.limit_in_bytes",), ("memory.max",))
+    return min([psutil.virtual_memory().total, *(limit[0] for limit in limits)])
+
+
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def numa_nodes(root: Path = ROOT) -> list[set[int]]:
+    """The allowed cores of each NUMA node that has some."""
+    nodes = []
+    for path in sorted((root / "sys/devices/system/node").glob("node*/cpulist"), key=lambda p: int(p.parent.name[4:])):
+        spans = (span.partition("-") for span in _read(path).strip().split(",") if span)
+        nodes.append({core for first, _, last in spans for core in range(int(first), int(last or first) + 1)})
+    return [cores for node in nodes if (cores := node & allowed_cores())]
+
+
+def _limits(root: Path, controller: str, version_1: tuple[str, ...], version_2: tuple[str, ...]) -> Iterator[list[int]]:
+    """The numbers in these files, for this process's cgroup and each of its parents that sets a limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and controller not in controllers.split(","):
+            continue
+        own = Path(path.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents)):
+            words = " ".join(_read(folder / name) for name in (version_1 if controllers else version_2)).split()
+            if words and all(word.isdigit() for word in words):  # "max" and -1 mean no limit
+                yield [int(word) for word in words]
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

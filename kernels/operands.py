@@ -1,0 +1,96 @@
+"""The records that kernels take as arguments."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int32]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+UNIT = 16  # tokens: blocks are multiples of this, and travel in pieces of this size
+
+
+@dataclass(frozen=True)
+class KVShape:
+    """One block of a store. `layers` counts those of one layer group; all groups are the same size."""
+
+    layers: int
+    block_size: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+    @property
+    def portable(self) -> tuple[int, int, int, int, int]:
+        """[layer, k|v, token, kv_head, dim]"""
+        return (self.layers, 2, self.block_size, self.kv_heads, self.head_dim)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layers * 2 * self.block_size * self.kv_heads * self.head_dim * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's tokens, a row each. A sequence's rows are adjacent and their positions consecutive."""
+
+    token_ids: Ints  # [rows]
+    positions: Ints  # [rows]
+    starts: Ints  # [sequences + 1], each sequence's first row
+    tables: Ints  # [layer groups, sequences, blocks], -1 where a sequence has no block
+
+    @property
+    def rows(self) -> int:
+        return len(self.token_ids)
+
+    @cached_property
+    def sequence_of_row(self) -> Ints:
+        return np.repeat(np.arange(len(self.starts) - 1, dtype=np.int32), self.starts[1:] - self.starts[:-1])
+
+    def slots(self, group: int, block_size: int) -> torch.Tensor:
+        """Where each row's key and value go: block * block_size + offset."""
+        blocks = self.tables[group, self.sequence_of_row, self.positions // block_size]
+        return torch.from_numpy(blocks.astype(np.int64) * block_size + self.positions % block_size)
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMS norm, or layer norm when `centered`. Its tensors are float32."""
+
+    weight: torch.Tensor
+    eps: float
+    centered: bool = False
+    bias: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    """How one layer attends, and where its keys and values lie."""
+
+    group: int  # which block table
+    index: int  # which layer of a block
+    heads: int
+    scale: float
+    window: int | None = None  # a token sees this many tokens, itself included
+    soft_cap: float | None = None
+    rotary: torch.Tensor | None = None  # float32 [position, cos|sin, head_dim / 2]
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+class Draw(NamedTuple):
+    """How to choose one token from one row of logits."""
+
+    row: int
+    temperature: float = 0.0  # 0 takes the largest logit, and the lowest id among equals
+    key: int = 0  # 64 bits that fix the noise
+    floor: float = -np.inf  # lower logits are left out
+    top_p: float = 1.0  # of what the floor leaves
+
+
+# A token's noise is a hash of (key, token id). Both rounds are MurmurHash3's finalizer: (shift, multiplier) steps.
+NOISE_MIX = ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1))

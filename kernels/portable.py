@@ -1,0 +1,76 @@
+"""The form in which KV leaves a replica: units of 16 tokens, free of device, layout, block size and TP size."""
+
+import hashlib
+import math
+import struct
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kvferry.kernels.operands import UNIT
+
+FORMAT_VERSION = 1
+MAGIC = b"KVFU"
+# A dtype's place here is its number in stored units: add to the end only.
+ENCODINGS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
+# magic, version, encoding, valid tokens, model identity, prefix key, layer group, layers, KV heads, head size
+HEADER = struct.Struct("<4sHBB32s32sHHHH")
+CHECKSUM_BYTES = 32
+NO_KEY = bytes(32)
+
+
+class BadUnit(ValueError):
+    """The bytes are damaged, or belong to another model or format version."""
+
+
+@dataclass(frozen=True)
+class Unit:
+    """Up to 16 tokens of one layer group."""
+
+    model: bytes  # 32 bytes of identity
+    key: bytes  # of the prefix that it ends, or NO_KEY
+    group: int
+    data: Tensor  # [layer, k|v, valid token, kv_head, dim]
+    scales: Tensor | None = None  # float32 [layer, k|v, valid token, kv_head, 1], with int8 data
+
+    @property
+    def tokens(self) -> int:
+        return self.data.shape[2]
+
+    def converted(self, encoding: torch.dtype) -> "Unit":
+        if encoding == self.data.dtype:
+            return self
+        values = self.data.float() if self.scales is None else self.data * self.scales
+        if encoding != torch.int8:
+            return replace(self, data=values.to(encoding), scales=None)
+        scales = (values.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
+        return replace(self, data=(values / scales).round().to(torch.int8), scales=scales)
+
+    def to_bytes(self) -> bytes:
+        layers, _, tokens, heads, dim = self.data.shape
+        encoding = ENCODINGS.index(self.data.dtype)
+        body = HEADER.pack(MAGIC, FORMAT_VERSION, encoding, tokens, self.model, self.key, self.group, layers, heads, dim)
+        for tensor in (self.data, self.scales):
+            if tensor is not None:
+                body += tensor.contiguous().view(torch.uint8).numpy().tobytes()
+        return body + hashlib.sha256(body).digest()
+
+    @classmethod
+    def from_bytes(cls, raw: bytes, model: bytes) -> "Unit":
+        body, checksum = raw[:-CHECKSUM_BYTES], raw[-CHECKSUM_BYTES:]
+        if len(body) < HEADER.size or not body.startswith(MAGIC):
+            raise BadUnit("This is not a KV unit.")
+        _, version, encoding, tokens, owner, key, group, layers, heads, dim = HEADER.unpack_from(body)
+        if version != FORMAT_VERSION:
+            raise BadUnit(f"The KV unit has format version {version}, but this kvferry reads {FORMAT_VERSION}.")
+        if hashlib.sha256(body).digest() != checksum:
+            raise BadUnit("The KV unit fails its checksum: it is damaged or cut short.")
+        if owner != model:
+            raise BadUnit("The KV unit belongs to another model.")
+        size = (layers, 2, tokens, heads, dim)
+        end = HEADER.size + math.prod(size) * ENCODINGS[encoding].itemsize
+        data = torch.frombuffer(bytearray(body[HEADER.size : end]), dtype=ENCODINGS[encoding]).view(size)
+        if data.dtype != torch.int8:
+            return cls(model, key, group, data)
+        return cls(model, key, group, data, torch.frombuffer(bytearray(body[end:]), dtype=torch.float32).view(*size[:4], 1))

@@ -1,0 +1,32 @@
+"""A KV store that keeps its blocks in the portable layout."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kvferry.kernels.contract import KVStore
+from kvferry.kernels.operands import KVShape
+from kvferry.kernels.pages import zeroed
+
+
+class ReferenceStore(KVStore):
+    def __init__(self, shape: KVShape, num_blocks: int, device: torch.device) -> None:
+        super().__init__(shape, num_blocks)
+        size = (num_blocks, *shape.portable)
+        on_host = device.type == "cpu"
+        self.data = zeroed(size, shape.dtype) if on_host else torch.zeros(size, dtype=shape.dtype, device=device)
+
+    def write(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        blocks, offsets = slots // self.shape.block_size, slots % self.shape.block_size
+        self.data[blocks, layer, 0, offsets] = keys.to(self.data)
+        self.data[blocks, layer, 1, offsets] = values.to(self.data)
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self.data[list(targets)] = self.data[list(sources)]
+
+    def export_blocks(self, blocks: Sequence[int]) -> Tensor:
+        return self.data[list(blocks)].cpu()
+
+    def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
+        self.data[list(blocks)] = data.to(self.data)
