@@ -69,7 +69,7 @@ class Engine:
         """Export blocks that the manager has pinned for another replica. Nothing if the pins are void."""
         return self.shipping.export(wanted) if epoch == self.scheduler.lease.epoch else []
 
-    def move_out(self, request_id: str, with_blocks: bool = True) -> dict[int, tuple[int, list[Unit]]]:
+    def move_out(self, request_id: str) -> dict[int, tuple[int, list[Unit]]]:
         """End a request here. Returns, for each choice that has KV to take along, how many tokens and the units."""
         if step := self.scheduler.plan(copies_only=True):  # its blocks may not have been swapped in yet
             self._run(step)
@@ -77,7 +77,7 @@ class Engine:
             sequence.choice: (sequence.computed, self.shipping.export_sequence(sequence))
             for sequence in self.scheduler.sequences(request_id)
             # The scores of a half-scored prompt don't travel, so it starts again.
-            if with_blocks and sequence.id in self.scheduler.running and sequence.computed and sequence.scores is None
+            if sequence.id in self.scheduler.running and sequence.computed and sequence.scores is None
         }
         self.scheduler.abort(request_id)
         return luggage

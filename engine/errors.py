@@ -1,9 +1,8 @@
 """Errors that the user can mend. Each message says what is wrong and what to do."""
 
 import difflib
-from collections.abc import Iterable
-
-from pydantic import ValidationError
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 
 class ConfigError(ValueError):
@@ -28,10 +27,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"Did you mean '{nearest[0]}'?" if nearest else f"Choose from: {', '.join(choices)}."
 
 
-def explain(error: ValidationError, most: int = 3) -> str:
-    """A sentence for each of the first problems, without pydantic's type names and links."""
+def explain(problems: Sequence[Mapping[str, Any]], most: int = 3) -> str:
+    """A sentence for each of pydantic's first problems, without its type names and links."""
     sentences = []
-    for problem in error.errors()[:most]:
+    for problem in problems[:most]:
         place = ".".join(map(str, problem["loc"]))
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
         if problem["type"] not in ("missing", "value_error"):

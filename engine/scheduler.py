@@ -51,12 +51,25 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self._by_request
 
-    def add(self, request: Request) -> None:
+    @property
+    def queue_depth(self) -> int:
+        """Sequences that wait for admission, or for a share of the token budget. Any thread may read it."""
+        return len(self.waiting) + sum(sequence.stepless for sequence in list(self.running.values()))
+
+    @property
+    def utilization(self) -> float:
+        """The larger of the shares of seats and of blocks in use. Any thread may read it."""
+        running, layout = list(self.running.values()), self.lease.layout
+        blocks = sum(layout.peak_blocks(len(sequence.tokens)) for sequence in running)
+        return min(1.0, max(len(running) / self.max_num_seqs, blocks / layout.num_blocks))
+
+    def add(self, request: Request, cache: bool = True) -> None:
         """Choices that have no tokens yet wait as one sequence, so that the prompt is computed once."""
         fresh = [choice for choice, generated in request.choices.items() if not generated]
         for choice, generated in request.choices.items():
             if generated or choice == fresh[0]:
                 sequence = self._new_sequence(request, choice, request.prompt + generated)
+                sequence.keys = sequence.keys if cache else None
                 self.waiting[sequence.id] = sequence
                 if not generated:
                     sequence.followers = fresh[1:]
@@ -192,7 +205,7 @@ class Scheduler:
                 plan.picks.append(Pick(step.rows - 1, params, choice, sequence.generated, banned, history))
         spans = slice(picks, len(plan.picks)), slice(scores, len(plan.scores))
         step.entries.append(Entry(sequence, sequence.stint, start, end, *spans))
-        sequence.planned = end
+        sequence.planned, sequence.stepless = end, False
 
     def _fork(self, parent: Sequence) -> list[Sequence]:
         children = [self._new_sequence(parent.request, choice, parent.tokens[:]) for choice in parent.followers]

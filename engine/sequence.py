@@ -28,6 +28,7 @@ class Sequence:
 
     computed: int = 0  # tokens whose KV is committed
     planned: int = 0  # the same, with the steps in flight
+    stepless: bool = True  # it has been in no step yet
     stint: int = 0  # changes when it stops running, which voids the steps in flight
 
     # The replica's copy of its block tables.

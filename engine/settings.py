@@ -31,7 +31,7 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(given)
         except ValidationError as error:
-            raise ConfigError(explain(error)) from None
+            raise ConfigError(explain(error.errors())) from None
 
 
 class EngineSettings(Settings):

@@ -17,7 +17,7 @@ from kvferry.kernels.portable import NO_KEY, BadUnit, Unit
 class Shipping:
     def __init__(self, executor: Executor, layout: CacheLayout, shape: KVShape, heads: list[range], identity: bytes) -> None:
         """`shape` has all the model's KV heads, and `heads` are each rank's."""
-        self._executor, self._layout, self._shape, self.identity = executor, layout, shape, identity
+        self._executor, self.layout, self._shape, self.identity = executor, layout, shape, identity
         # Several ranks may hold the same head.
         self._owners = [rank for rank, own in enumerate(heads) if own not in heads[:rank]]
 
@@ -35,8 +35,8 @@ class Shipping:
 
     def export_sequence(self, sequence: Sequence) -> list[Unit]:
         """All that the sequence needs to go on, its last unit cut to the tokens computed."""
-        layout, end = self._layout, sequence.computed
-        numbers = [(group, unit) for group in range(len(layout.windows)) for unit in layout.units(group, 0, end)]
+        layout, end = self.layout, sequence.computed
+        numbers = layout.all_units(0, end)
         places = [(group, *divmod(unit, layout.units_per_block)) for group, unit in numbers]
         units = self.export([Wanted(group, NO_KEY, sequence.tables[group][place], offset) for group, place, offset in places])
         return [
@@ -46,8 +46,8 @@ class Shipping:
 
     def parcel(self, units: Many[Unit], start: int, end: int) -> Parcel:
         """Arrange the units of tokens `start` to `end` as this replica's blocks. Any thread may call it."""
-        layout, shape = self._layout, self._shape
-        numbers = [(group, unit) for group in range(len(layout.windows)) for unit in layout.units(group, start, end)]
+        layout, shape = self.layout, self._shape
+        numbers = layout.all_units(start, end)
         if len(units) != len(numbers):
             raise BadUnit(f"{len(units)} KV units came where {len(numbers)} were expected.")
         blocks: dict[tuple[int, int], np.ndarray] = {}

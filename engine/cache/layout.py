@@ -33,6 +33,10 @@ class CacheLayout:
         first = self.oldest_seen(group, end) if self.windows[group] else start
         return range(first // KEY_TOKENS, -(-end // KEY_TOKENS))
 
+    def all_units(self, start: int, end: int) -> list[tuple[int, int]]:
+        """The same for every layer group, as (group, unit), in the order in which they travel."""
+        return [(group, unit) for group in range(len(self.windows)) for unit in self.units(group, start, end)]
+
     @property
     def units_per_block(self) -> int:
         return self.block_size // KEY_TOKENS

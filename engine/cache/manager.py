@@ -122,14 +122,14 @@ class CacheManager:
         end, source = max(sources, key=lambda found: found[0], default=(0, member))
         if end <= cached:
             return None
-        units = sum(len(layout.units(group, cached, end)) for group in range(len(layout.windows)))
+        units = len(layout.all_units(cached, end))
         quicker = FETCH_SECONDS + units * tables.home.unit_bytes / member.bandwidth < (end - cached) * seconds_per_token
         return (end, source) if quicker or self.transfers == "always" or ask.purpose == "warm" else None
 
     def _order_fetch(self, member: Member, ask: Ask, start: int, end: int, source: Member | Tier) -> Fetch:
         layout = member.tables.layout
         member.tables.expect(ask.sequence, ask.keys[start // KEY_TOKENS :])
-        units = [(group, unit) for group in range(len(layout.windows)) for unit in layout.units(group, start, end)]
+        units = layout.all_units(start, end)
         if isinstance(source, Tier):
             member.loans[ask.sequence] = Loan(None, [])
             return Fetch(ask.sequence, source.address, None, start, end, [Wanted(g, ask.keys[unit]) for g, unit in units])

@@ -1,0 +1,120 @@
+"""The `args` of a Serve application: one model, its pools of replicas, and their shared cache."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from kvferry.engine.cache.manager import Transfers
+from kvferry.engine.errors import suggestion
+from kvferry.engine.settings import EngineSettings, Settings
+from kvferry.engine.sizes import Size
+
+Role = Literal["both", "prefill", "decode"]
+SAME_IN_EVERY_POOL = ("revision", "max_model_len")  # a stream must be able to move to any pool
+
+
+class PoolSettings(Settings):
+    role: Role = "both"
+    """A `prefill` pool hands each request, with its blocks, to a pool that decodes."""
+    min_replicas: int = Field(1, ge=0)
+    max_replicas: int = Field(1, ge=1)
+    """Default: `min_replicas`, or 1."""
+    target_queue_depth: float = Field(4, gt=0)
+    """Waiting requests for each replica at which the pool grows, and overflow pools start to help."""
+    upscale_delay_s: float = Field(10, ge=0)
+    downscale_delay_s: float = Field(300, ge=0)
+    weight: float = Field(1, gt=0)
+    """How many requests a replica takes for each one that a replica of weight 1 takes."""
+    overflow: bool = False
+    """Use this pool only when the others are full or down."""
+    num_cpus: float = Field(0, ge=0)
+    """CPUs that each rank reserves in Ray."""
+    resources: dict[str, Annotated[float, Field(gt=0)]] = {}
+    """Custom Ray resources that each rank reserves, which ties the pool to the nodes that have them."""
+    step_timeout_s: float = Field(300, gt=0)
+    """A replica whose step takes longer is replaced."""
+    engine: EngineSettings = EngineSettings()
+    """The application's engine settings, with those written among this pool's keys."""
+
+    @model_validator(mode="after")
+    def _check_bounds(self) -> Self:
+        if self.min_replicas > self.max_replicas:
+            raise ValueError(f"min_replicas ({self.min_replicas}) is above max_replicas ({self.max_replicas}). Lower it")
+        return self
+
+    def does(self, stage: Role) -> bool:
+        return self.role in ("both", stage)
+
+
+class CacheSettings(Settings):
+    host_size: Size = 0
+    """Host memory of each node for evicted blocks. It is allocated as needed."""
+    disk_dir: str | None = None
+    """A folder on each node for evicted blocks. It outlasts a restart."""
+    disk_size: Size = 0
+    """The most that this model keeps in `disk_dir`."""
+    transfers: Transfers = "auto"
+    """Whether to copy a prefix that lies elsewhere. `auto` does when that is quicker than computing it."""
+
+    @model_validator(mode="after")
+    def _check_disk(self) -> Self:
+        if bool(self.disk_dir) != bool(self.disk_size):
+            raise ValueError("The disk tier needs both disk_dir and disk_size. Set both, or neither")
+        return self
+
+    @property
+    def has_tiers(self) -> bool:
+        return bool(self.host_size or self.disk_dir)
+
+
+class AppSettings(Settings):
+    model: str = Field(min_length=1)
+    """A Hugging Face name or a folder."""
+    served_model_name: str | None = None
+    """The model's name in the API. Default: `model`."""
+    chat_template: str | None = None
+    """A Jinja template, in place of the model's own."""
+    engine: EngineSettings = EngineSettings()
+    pools: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")], PoolSettings]
+    """Default: one pool, `main`, with one replica."""
+    cache: CacheSettings = CacheSettings()
+    frontend_replicas: int = Field(1, ge=1)
+    """Replicas of each of the ingress, the tokenizer and the detokenizer."""
+    replica_wait_s: float = Field(900, gt=0)
+    """How long a request waits for an engine replica to start."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold_engine_settings_into_pools(cls, given: Any) -> Any:
+        pools = (given.get("pools") or {"main": {}}) if isinstance(given, dict) else None
+        if not isinstance(pools, dict) or not isinstance(shared := given.get("engine") or {}, dict):
+            return given
+        try:
+            EngineSettings.parse(shared)
+        except ValueError as error:  # once, not for every pool
+            raise ValueError(f"engine: {error}") from None
+        return given | {"pools": {name: _fold(name, pool, shared) for name, pool in pools.items()}}
+
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        stages: tuple[Role, ...] = ("prefill", "decode")
+        for stage in stages:
+            if not any(pool.does(stage) and not pool.overflow for pool in self.pools.values()):
+                raise ValueError(f"No pool does the {stage} without being overflow. Give one the role {stage} or both")
+        return self
+
+
+def _fold(name: str, pool: Any, shared: dict[str, Any]) -> Any:
+    if not isinstance(pool := pool or {}, dict):
+        return pool
+    own_keys = PoolSettings.model_fields.keys() - {"engine"}
+    for key in pool:
+        if key in SAME_IN_EVERY_POOL:
+            raise ValueError(f"pools.{name}: {key} must be the same in every pool. Move it to `engine`")
+        if key not in (known := own_keys | EngineSettings.model_fields.keys()):
+            raise ValueError(f"pools.{name}: There is no setting '{key}'. {suggestion(str(key), known)}")
+    own = {key: value for key, value in pool.items() if key in own_keys}
+    engine = {key: value for key, value in pool.items() if key not in own_keys}
+    if engine.keys() & (sizes := {"kv_cache_size", "num_kv_blocks"}):  # either way of sizing replaces the other
+        shared = {key: value for key, value in shared.items() if key not in sizes}
+    return {"max_replicas": own.get("min_replicas") or 1} | own | {"engine": shared | engine}

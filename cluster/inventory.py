@@ -1,0 +1,63 @@
+"""What a pool asks Ray for, and whether the cluster has it."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+
+from kvferry.cluster.config import PoolSettings
+from kvferry.engine.errors import ConfigError
+
+TOKEN_CPU = 0.001  # a bundle can't be empty
+
+logger = logging.getLogger(__name__)
+
+
+def default_device() -> str:
+    return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+
+
+def rank_resources(pool: PoolSettings, device: str) -> dict[str, float]:
+    wanted = {"CPU": pool.num_cpus, "GPU": float(device == "cuda"), **pool.resources}
+    return {name: amount for name, amount in wanted.items() if amount}
+
+
+def placement_options(pool: PoolSettings, device: str) -> dict[str, Any]:
+    """A lone rank lives in its replica's process. Several are actors, placed with it and on one node if they fit."""
+    rank = rank_resources(pool, device)
+    if pool.engine.tensor_parallel_size == 1:
+        actor = {"num_cpus": rank.get("CPU", 0), "num_gpus": rank.get("GPU", 0), "resources": dict(pool.resources)}
+        return {"ray_actor_options": actor}
+    bundles = [{"CPU": TOKEN_CPU}, *[{"CPU": TOKEN_CPU} | rank] * pool.engine.tensor_parallel_size]
+    return {"ray_actor_options": {"num_cpus": 0}, "placement_group_bundles": bundles, "placement_group_strategy": "PACK"}
+
+
+def check_resources(pools: Mapping[str, tuple[PoolSettings, str]]) -> None:
+    """Serve would wait for ever for resources that will never come. Each pool comes with its device."""
+    total, starting = ray.cluster_resources(), Counter[str]()
+    for name, (pool, device) in pools.items():
+        for resource, amount in rank_resources(pool, device).items():
+            one = amount * pool.engine.tensor_parallel_size
+            starting[resource] += one * pool.min_replicas  # type: ignore[assignment]
+            needed, present = max(one, starting[resource]), total.get(resource, 0)
+            if needed <= present:
+                continue
+            lack = f"With pool '{name}' the application needs {needed:g} {resource}, but the Ray cluster has {present:g}."
+            if not can_add_nodes():
+                remedy = "Set device to cpu, lower" if resource == "GPU" else "Lower"
+                raise ConfigError(f"{lack} {remedy} tensor_parallel_size or min_replicas, or add nodes.")
+            logger.warning("%s Waiting for the autoscaler to add nodes.", lack)
+
+
+def can_add_nodes() -> bool:
+    """KubeRay marks its pods; Ray's own launcher leaves the cluster's config, with its node types, on the head."""
+    if "RAY_CLUSTER_NAME" in os.environ and "KUBERNETES_SERVICE_HOST" in os.environ:
+        return True
+    try:
+        with open(os.path.expanduser("~/ray_bootstrap_config.yaml")) as config:
+            return "available_node_types" in config.read()
+    except OSError:
+        return False

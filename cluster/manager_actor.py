@@ -1,0 +1,126 @@
+"""The cache manager as a Ray actor, and the client that finds it again after it dies."""
+
+import os
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import ActorDiedError
+
+from kvferry.engine.cache.manager import CacheManager, Tier, Transfers
+from kvferry.engine.cache.messages import Grant, Report
+from kvferry.engine.cache.pool import Name
+from kvferry.engine.cache.tables import BlockCounts
+
+NAMESPACE = "kvferry"
+HEAD_NODE = {"node:__internal_head__": 0.001}  # as Serve's controller: an actor elsewhere would keep its node up
+ABANDONED_SECONDS = 60
+SILENT_TIER_SECONDS = 30
+SILENT_REPLICA_SECONDS = 1800  # above any step; the ingress reports a dead replica much sooner
+
+
+class ManagerView(NamedTuple):
+    pid: int
+    blocks: dict[str, BlockCounts]  # by replica
+    tier_units: dict[str, int]  # by node
+
+
+class ManagerActor:
+    """Detached, so that it outlives every replica. It ends itself once its application has gone quiet."""
+
+    def __init__(self, transfers: Transfers) -> None:
+        self._manager = CacheManager(uuid.uuid4().int >> 64, transfers)
+        self._replicas_heard: dict[str, float] = {}
+        self._tiers_heard: dict[str, float] = {}
+        self._heard = time.monotonic()
+        end_when(lambda: time.monotonic() - self._heard > ABANDONED_SECONDS)
+
+    def handle(self, report: Report) -> Grant | None:
+        self._heard = self._replicas_heard[report.replica] = time.monotonic()
+        return self._manager.handle(report)
+
+    def locate(self, chains: list[list[bytes]]) -> dict[str, int]:
+        """One chain of keys for each identity among the pools."""
+        return {replica: tokens for keys in chains for replica, tokens in self._manager.locate(keys).items()}
+
+    def hottest(self, tokens: int) -> list[list[bytes]]:
+        return self._manager.hot.hottest(tokens)
+
+    def update_tier(self, node: str, address: str, epoch: int | None, added: list[Name], removed: list[Name]) -> int | None:
+        """With no epoch, `added` is all that the tier has. Returns the epoch to send next: None asks for all."""
+        tiers = self._manager.tiers
+        if epoch is None:
+            tiers[node] = Tier(address, set())
+        elif epoch != self._manager.epoch or node not in tiers:
+            return None
+        tiers[node].names.difference_update(removed)
+        tiers[node].names.update(added)
+        self._tiers_heard[node] = time.monotonic()
+        return self._manager.epoch
+
+    def forget(self, replicas: list[str]) -> None:
+        """Also the application's sign of life."""
+        now = self._heard = time.monotonic()
+        silent = [name for name, heard in self._replicas_heard.items() if now - heard > SILENT_REPLICA_SECONDS]
+        for replica in (*replicas, *silent):
+            self._manager.forget(replica)
+            self._replicas_heard.pop(replica, None)
+        for node in [node for node, heard in self._tiers_heard.items() if now - heard > SILENT_TIER_SECONDS]:
+            del self._manager.tiers[node], self._tiers_heard[node]
+
+    def view(self) -> ManagerView:
+        blocks = {name: member.tables.counts() for name, member in self._manager.members.items()}
+        return ManagerView(os.getpid(), blocks, {node: len(tier.names) for node, tier in self._manager.tiers.items()})
+
+
+def end_when(abandoned: Callable[[], bool]) -> None:
+    """End the current actor for good once `abandoned` holds twice running: once may be the end of a pause."""
+    actor = ray.get_runtime_context().current_actor
+
+    def watch() -> None:
+        strikes = 0
+        while strikes < 2:
+            time.sleep(5)
+            strikes = strikes + 1 if abandoned() else 0
+        ray.kill(actor, no_restart=True)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+class NamedActor:
+    """Calls an actor, creating it if there is none. Any thread may use it."""
+
+    def __init__(self, kind: type, name: str, arguments: tuple[Any, ...], **options: Any) -> None:
+        self.name = name
+        self._options = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
+        self._options |= {"num_cpus": 0, "max_restarts": -1, **options}
+        self._kind, self._arguments = kind, arguments
+        self._actor: Any = None
+
+    def call(self, method: str, *arguments: Any) -> "Future[Any]":
+        actor = self._actor = self._actor or ray.remote(self._kind).options(**self._options).remote(*self._arguments)
+        answer: Future[Any] = getattr(actor, method).remote(*arguments).future()
+        answer.set_running_or_notify_cancel()  # so that a caller's timeout can't cancel it under Ray's feet
+        answer.add_done_callback(self._check)
+        return answer
+
+    def _check(self, answer: "Future[Any]") -> None:
+        if isinstance(answer.exception(), ActorDiedError):
+            self._actor = None
+
+
+@dataclass(frozen=True)
+class ManagerSpec:
+    """Enough for any process of the application to reach its cache manager."""
+
+    name: str
+    transfers: Transfers
+
+    def connect(self) -> NamedActor:
+        # An explicit strategy keeps it out of the caller's placement group.
+        return NamedActor(ManagerActor, self.name, (self.transfers,), resources=HEAD_NODE, scheduling_strategy="DEFAULT")

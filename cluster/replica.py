@@ -1,0 +1,214 @@
+"""One engine replica: its ranks, its engine's thread, and the requests that pass through it."""
+
+import asyncio
+import logging
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from kvferry.cluster.config import CacheSettings, PoolSettings
+from kvferry.cluster.courier import Courier, pack
+from kvferry.cluster.dock import Dock, Reply
+from kvferry.cluster.engine_loop import EngineLoop
+from kvferry.cluster.manager_actor import ManagerSpec
+from kvferry.cluster.messages import ReplicaStatus
+from kvferry.cluster.rank_actors import RankActors
+from kvferry.cluster.tasks import spawn
+from kvferry.cluster.tier_actor import connect_tier
+from kvferry.cluster.traffic import Traffic
+from kvferry.engine.cache.messages import Fetch, Grant, Report, Wanted
+from kvferry.engine.core import Engine, Link, start_engine
+from kvferry.engine.errors import EngineFailure
+from kvferry.engine.execution.executor import Executor, LocalExecutor
+from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.request import Request
+from kvferry.engine.sampling.params import SamplingParams
+from kvferry.kernels.portable import Unit
+
+RETRY_SECONDS = 0.2  # before a report goes to a manager that has just failed
+WARM_SECONDS = 30.0
+PARTING_SECONDS = 10.0
+TRIAL_TOKENS = 64
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ReplicaSpec:
+    pool: str
+    settings: PoolSettings
+    blueprint: Blueprint
+    identity: bytes
+    manager: ManagerSpec
+    cache: CacheSettings
+    tier_identity: bytes  # names the application's disk folder
+
+
+class Replica:
+    """Create it with `start`, and use it from the event loop."""
+
+    def __init__(self, name: str, spec: ReplicaSpec) -> None:
+        self.name, self.spec = name, spec
+        self.failure: str | None = None
+        self.retiring = False
+        self._events = asyncio.get_running_loop()
+        self._manager = spec.manager.connect()
+        self._tier = connect_tier(spec.manager, spec.cache, spec.tier_identity) if spec.cache.has_tiers else None
+
+    async def start(self) -> None:
+        ready = [self._manager.call("forget", []), *([self._tier.call("put", [])] if self._tier else [])]
+        self._dock = Dock(
+            {
+                "status": self._status,
+                "units": self._units,
+                "retire": self._retire,
+                "abort": lambda **given: self.traffic.abort(**given),
+                "move": lambda **given: self.traffic.move(**given),
+                "luggage": lambda **given: self.traffic.hand_over(**given),
+            }
+        )
+        await self._dock.open(ray.util.get_node_ip_address())
+        engine = await asyncio.to_thread(self._build_engine)
+        self._courier = Courier(engine.shipping, engine.scheduler.lease.home.unit_bytes, self._tier)
+        self.loop = EngineLoop(engine, lambda events: self.traffic.on_events(events), self._fail_from_thread)
+        self.traffic = Traffic(self.loop, self._courier, self._dock.address, self.spec.settings.role == "prefill")
+        self.loop.start()
+        await asyncio.gather(*map(asyncio.wrap_future, ready), return_exceptions=True)
+        await self._warm_up()
+
+    def status(self) -> ReplicaStatus:
+        engine = self.loop.engine
+        return ReplicaStatus(
+            name=self.name,
+            pool=self.spec.pool,
+            pid=os.getpid(),
+            rank_pids=engine.executor.pids if isinstance(engine.executor, RankActors) else [],
+            address=self._dock.address,
+            running=len(engine.scheduler.running),
+            waiting=len(engine.scheduler.waiting),
+            seats=engine.scheduler.max_num_seqs,
+            retiring=self.retiring,
+            failure=self.failure,
+            counters=asdict(engine.scheduler.counters),
+        )
+
+    async def check_health(self) -> None:
+        self.traffic.sweep()
+        if (seconds := self.loop.seconds_in_step) > self.spec.settings.step_timeout_s:
+            self._fail(f"A step has run for {seconds:.0f} s, above step_timeout_s.")
+        if not self.failure:
+            try:
+                await asyncio.to_thread(self.loop.engine.executor.check_health)
+            except EngineFailure as error:
+                self._fail(str(error))
+        if self.failure or self.retiring:
+            raise EngineFailure(self.failure or "This replica was asked to drain and retire.")
+
+    async def stop(self) -> None:
+        """Leave the newest cached blocks with the node's tiers, then go."""
+        if self._tier and not self.failure:
+            lease = self.loop.engine.scheduler.lease
+            lease.leaving = True
+            with suppress(TimeoutError):
+                async with asyncio.timeout(PARTING_SECONDS):
+                    for _ in range(2):  # a report may be in flight already
+                        await asyncio.wrap_future(self.loop.ask(lambda: self.loop.engine.exchange(now=True)))
+                        await self._until(lambda: not lease.in_flight)
+                    await asyncio.wrap_future(self.loop.ask(lambda: None))
+                    await self._until(lambda: not self._courier.spilling)
+        self.loop.stop()
+        self._dock.close()
+
+    def make_executor(self) -> Executor:
+        blueprint = self.spec.blueprint
+        return LocalExecutor(blueprint) if len(blueprint.shards) == 1 else RankActors(blueprint)
+
+    def _build_engine(self) -> Engine:
+        link = Link(self._send, self._fetch, self._spill, self._dock.address, ray.get_runtime_context().get_node_id())
+        return start_engine(self.spec.blueprint, self.make_executor(), link, self.name, self.spec.identity)
+
+    async def _warm_up(self) -> None:
+        """Run one request, which loads the sampling kernels and times prefill. Then fetch the hottest prefixes."""
+        engine = self.loop.engine
+        scheduler, layout = engine.scheduler, engine.scheduler.lease.layout
+        prompt = [0] * min(TRIAL_TOKENS, engine.max_model_len - 1)
+        trial = Request("trial", prompt, SamplingParams(max_tokens=1, seed=0), frozenset(), {0: []})
+        await asyncio.wrap_future(self.loop.ask(lambda: scheduler.add(trial, cache=False)))
+        await self._until(lambda: scheduler.is_idle)
+        scheduler.counters = type(scheduler.counters)()
+        if not self.spec.blueprint.settings.enable_prefix_caching or self.spec.cache.transfers == "never":
+            return
+        with suppress(RayError, TimeoutError):
+            async with asyncio.timeout(WARM_SECONDS):
+                half = layout.num_blocks * layout.block_size // len(layout.windows) // 2
+                for keys in await asyncio.wrap_future(self._manager.call("hottest", half)):
+                    await asyncio.wrap_future(self.loop.ask(lambda keys=keys: scheduler.warm(keys)))  # type: ignore[misc]
+                await self._until(lambda: scheduler.is_idle)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        while not condition():  # noqa: ASYNC110 - the engine's thread changes it
+            if self.failure:
+                raise EngineFailure(self.failure)
+            await asyncio.sleep(0.01)
+
+    def _fail_from_thread(self, reason: str) -> None:
+        self._events.call_soon_threadsafe(self._fail, reason)
+
+    def _fail(self, reason: str) -> None:
+        """End the streams now, so that they go on elsewhere long before Serve replaces this replica."""
+        if not self.failure:
+            self.failure = reason
+            logger.error("Replica %s has failed: %s", self.name, reason)
+            self.traffic.fail(reason)
+            self.loop.stop()
+
+    # The engine's link. Its thread calls these three.
+
+    def _send(self, report: Report) -> "Future[Grant | None]":
+        answer: Future[Grant | None] = Future()
+        answer.add_done_callback(lambda _: self.loop.wake())
+
+        def settle(call: "Future[Grant | None]") -> None:
+            if error := call.exception():
+                logger.warning("The cache manager didn't answer (%s). Reporting afresh.", type(error).__name__)
+                threading.Timer(RETRY_SECONDS, answer.set_result, [None]).start()
+            else:
+                answer.set_result(call.result())
+
+        self._manager.call("handle", report).add_done_callback(settle)
+        return answer
+
+    def _fetch(self, order: Fetch) -> None:
+        async def carry() -> None:
+            parcel, speed = None, 0.0
+            try:
+                parcel, speed = await self._courier.fetch(order)
+            finally:
+                self.loop.post(lambda: self.loop.engine.scheduler.deliver(order.sequence, parcel, speed))
+
+        self._events.call_soon_threadsafe(spawn, carry())
+
+    def _spill(self, units: list[Unit]) -> None:
+        self._events.call_soon_threadsafe(spawn, self._courier.spill(units))
+
+    # The dock.
+
+    async def _status(self) -> Reply:
+        return asdict(self.status()), ()
+
+    async def _units(self, epoch: int, wanted: list[Any]) -> Reply:
+        units = [Wanted(group, bytes.fromhex(key), block, offset) for group, key, block, offset in wanted]
+        if self.failure:
+            return None, ()
+        return None, await pack(await asyncio.wrap_future(self.loop.ask(lambda: self.loop.engine.lend(epoch, units))))
+
+    async def _retire(self) -> Reply:
+        self.retiring = True
+        return None, ()

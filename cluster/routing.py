@@ -1,0 +1,44 @@
+"""Which replica a request goes to, by load and cached prefix."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from kvferry.cluster.config import PoolSettings, Role
+
+# A cached prefix counts as this many fewer requests, up to a limit: past that, a hot prefix is copied to the
+# next replica and doesn't pile onto one.
+TOKENS_PER_REQUEST = 128
+MOST_AFFINITY = 3.5
+
+
+class Candidate(NamedTuple):
+    name: str
+    pool: str
+    load: int  # requests running or waiting
+    waiting: int
+    cached: int = 0  # tokens of this request's prompt
+
+
+class Route(NamedTuple):
+    replica: str | None  # None: wait for one
+    wake: list[str]  # pools that have no replica, and are needed
+
+
+def route(stage: Role, candidates: Sequence[Candidate], pools: Mapping[str, PoolSettings]) -> Route:
+    able = {name: pool for name, pool in pools.items() if pool.does(stage)}
+    usual = [each for each in candidates if each.pool in able and not able[each.pool].overflow]
+    spare = [each for each in candidates if each.pool in able and able[each.pool].overflow]
+    asleep = [name for name in able if all(each.pool != name for each in candidates)]
+    full = all(each.waiting >= able[each.pool].target_queue_depth for each in usual)
+
+    def cost(each: Candidate) -> tuple[bool, float]:
+        affinity = min(each.cached / TOKENS_PER_REQUEST, MOST_AFFINITY)
+        return each.waiting > 0, (each.load + each.waiting + 1) / able[each.pool].weight - affinity
+
+    best = min(usual + spare if full else usual, key=cost, default=None)
+    wake = [name for name in asleep if not able[name].overflow] if all(each.waiting for each in usual) else []
+    if usual and full:
+        wake += [name for name in asleep if able[name].overflow]
+    elif not usual:
+        wake = wake[:1]  # one is enough until it has a queue
+    return Route(best.name if best else None, wake)

@@ -1,0 +1,80 @@
+"""The actor that owns a node's tiers, and outlives its replicas."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from kvferry.cluster.config import CacheSettings
+from kvferry.cluster.dock import Dock, Reply
+from kvferry.cluster.manager_actor import ABANDONED_SECONDS, NAMESPACE, ManagerSpec, NamedActor, end_when
+from kvferry.cluster.tasks import spawn
+from kvferry.cluster.tiers import DiskTier, HostTier, Tiers
+from kvferry.engine.cache.pool import Name
+
+T = TypeVar("T")
+SYNC_SECONDS = 2
+
+
+def connect_tier(manager: ManagerSpec, settings: CacheSettings, model: bytes) -> NamedActor:
+    """This node's."""
+    node = ray.get_runtime_context().get_node_id()
+    here = NodeAffinitySchedulingStrategy(node, soft=False)
+    return NamedActor(TierActor, f"{manager.name}-tier-{node}", (manager.name, settings, model), scheduling_strategy=here)
+
+
+class TierActor:
+    def __init__(self, manager_name: str, settings: CacheSettings, model: bytes) -> None:
+        disk = DiskTier(Path(settings.disk_dir), model, settings.disk_size) if settings.disk_dir else None
+        self._tiers = Tiers(HostTier(settings.host_size), disk)
+        self._worker = ThreadPoolExecutor(1)  # the only thread that touches the tiers
+        self._manager_name, self._node = manager_name, ray.get_runtime_context().get_node_id()
+        self._dock = Dock({"units": self._units, "discard": self._discard})
+        self._epoch: int | None = None
+        self._syncing = asyncio.Lock()
+        self._heard = time.monotonic()
+        end_when(lambda: time.monotonic() - self._heard > ABANDONED_SECONDS)
+        spawn(self._keep_in_touch())
+
+    async def put(self, units: list[tuple[Name, bytes]]) -> None:
+        """Returns once the manager knows of them. With none, it waits for the tier to be ready."""
+        await self._work(self._tiers.put, units)
+        await self._sync()
+
+    async def _units(self, wanted: list[Any], **_: Any) -> Reply:
+        return None, await self._work(self._tiers.get, [(group, bytes.fromhex(key)) for group, key, *_ in wanted])
+
+    async def _discard(self, names: list[Any]) -> Reply:
+        for group, key in names:
+            await self._work(self._tiers.discard, (group, bytes.fromhex(key)))
+        await self._sync()
+        return None, ()
+
+    async def _keep_in_touch(self) -> None:
+        while True:
+            await self._sync()
+            await asyncio.sleep(SYNC_SECONDS)
+
+    async def _sync(self) -> None:
+        async with self._syncing:
+            if not self._dock.address:
+                await self._dock.open(ray.util.get_node_ip_address())
+            added, removed = await self._work(self._tiers.take_changes)
+            epoch, self._epoch = self._epoch, None
+            if epoch is None:
+                added = list(await self._work(self._tiers.names))
+            # It never creates the manager: when that is gone for good, so is the application.
+            with contextlib.suppress(RayError, ValueError):
+                manager = ray.get_actor(self._manager_name, NAMESPACE)
+                self._epoch = await manager.update_tier.remote(self._node, self._dock.address, epoch, added, removed)
+                self._heard = time.monotonic()
+
+    async def _work(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._worker, function, *arguments)

@@ -1,0 +1,24 @@
+# Nous-Hermes-2-SOLAR-10.7B on two 16 GB cards, such as T4s or V100s.
+http_options: {host: 127.0.0.1, port: 8000}
+
+# Serve's fast path: without it a streamed token costs several times the CPU.
+controller_options:
+  runtime_env:
+    env_vars: &fast
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+
+applications:
+  - name: llm
+    import_path: kvferry.deployments.app:build
+    runtime_env: {env_vars: *fast}
+    args:
+      model: NousResearch/Nous-Hermes-2-SOLAR-10.7B
+      served_model_name: solar
+      engine:
+        device: cuda
+        dtype: float16  # these cards have no bfloat16
+        tensor_parallel_size: 2  # 10 GiB of weights on each
+        max_model_len: 4096
+        max_num_seqs: 32

@@ -1,0 +1,94 @@
+"""Builds the deployment graph. A Serve config names `kvferry.deployments.app:build`."""
+
+import hashlib
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from kvferry.cluster.autoscaling import scaling_options
+from kvferry.cluster.config import AppSettings
+from kvferry.cluster.inventory import check_resources, default_device, placement_options
+from kvferry.cluster.manager_actor import ManagerSpec
+from kvferry.cluster.pinning import PinningRouter
+from kvferry.cluster.replica import ReplicaSpec
+from kvferry.deployments.blueprints import anchored, pool_blueprints
+from kvferry.deployments.engine import EngineDeployment
+from kvferry.deployments.gateway import GatewaySpec
+from kvferry.deployments.ingress import IngressDeployment
+from kvferry.deployments.logs import log_to_stderr
+from kvferry.deployments.text import DetokenizerDeployment, TokenizerDeployment
+from kvferry.engine.environment import warn_of_mistyped_variables
+from kvferry.engine.errors import ConfigError
+from kvferry.engine.models.identity import model_identity
+from kvferry.engine.models.preflight import check_checkpoint
+from kvferry.engine.request import Limits
+from kvferry.engine.text.tokenizer import Tokenizer
+
+# Above any prompt that the ingress lets in. Serve's own limit is 4 MiB.
+MESSAGE_ENV = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(512 << 20)}
+DRAIN_SECONDS = 120
+
+
+def build(args: dict[str, Any]) -> serve.Application:
+    return build_graph(AppSettings.parse(args))
+
+
+def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) -> serve.Application:
+    """Whatever can be checked without loading weights is checked here, so that a mistake gives one message."""
+    log_to_stderr()
+    warn_of_mistyped_variables()
+    devices = {name: _device(pool.engine.device, pool.engine.attention_backend) for name, pool in settings.pools.items()}
+    check_resources({name: (pool, devices[name]) for name, pool in settings.pools.items()})
+    local = anchored(settings)
+    blueprints = pool_blueprints(local, devices)
+    for blueprint in {each.settings.load_format: each for each in blueprints.values()}.values():
+        check_checkpoint(blueprint)
+    identities = {name: model_identity(blueprint) for name, blueprint in blueprints.items()}
+    if len(set(identities.values())) > 1 and any(pool.role != "both" for pool in settings.pools.values()):
+        raise ConfigError(
+            "The pools load different weights, so one can't decode from another's blocks. "
+            "Give them the same load_format and seed, or the role both."
+        )
+
+    first = next(iter(blueprints.values()))
+    source, context = first.source, first.settings.max_model_len or first.spec.context
+    limits = Limits(first.spec.vocab_size, context, first.eos_ids | Tokenizer(source).eos_ids)
+    # Its name changes with the cache's settings and the model, so an update never meets the old manager's state.
+    digest = hashlib.sha256(repr((identities, settings.served_model_name, local.cache)).encode()).hexdigest()
+    manager = ManagerSpec(f"cache-manager-{digest[:16]}", settings.cache.transfers)
+
+    engines = {}
+    for name, pool in settings.pools.items():
+        spec = ReplicaSpec(name, pool, blueprints[name], identities[name], manager, local.cache, min(identities.values()))
+        engines[name] = _deployment(
+            engine_class,
+            f"Engine-{name}",
+            request_router_config=RequestRouterConfig(request_router_class=f"{PinningRouter.__module__}:PinningRouter"),
+            health_check_period_s=1,
+            **scaling_options(pool),
+            **placement_options(pool, devices[name]),
+        ).bind(spec)
+    count = settings.frontend_replicas
+    tokenizer = _deployment(TokenizerDeployment, "Tokenizer", num_replicas=count).bind(source, settings.chat_template, context)
+    detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", num_replicas=count).bind(source, engines)
+    gateway = GatewaySpec(settings, limits, frozenset(identities.values()), manager)
+    return _deployment(IngressDeployment, "Ingress", num_replicas=count).bind(gateway, tokenizer, detokenizer, engines)
+
+
+def _device(device: str, attention_backend: str) -> str:
+    """`auto` is the cluster's affair: the node that builds the graph may have no GPU."""
+    return device if device != "auto" else "cpu" if attention_backend == "cpu" else default_device()
+
+
+def _deployment(kind: type, name: str, **options: Any) -> serve.Deployment:
+    actor = options.pop("ray_actor_options", {"num_cpus": 0}) | {"runtime_env": {"env_vars": MESSAGE_ENV}}
+    defaults = {
+        "max_ongoing_requests": 100_000,  # requests queue in the engine, which can see their size
+        "max_constructor_retry_count": 3,
+        "health_check_period_s": 2,
+        "graceful_shutdown_wait_loop_s": 0.5,
+        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
+        "logging_config": {"enable_access_log": False},
+    }
+    return serve.deployment(kind, name=name, ray_actor_options=actor, **defaults | options)

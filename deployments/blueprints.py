@@ -1,0 +1,45 @@
+"""Settles an application's settings into a blueprint for each pool."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from kvferry.cluster.config import AppSettings
+from kvferry.engine.errors import ConfigError
+from kvferry.engine.execution.sizing import CPU_KV_BYTES, size_cache
+from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.models.source import ModelSource
+
+UNLIMITED = 1 << 60
+
+
+def anchored(settings: AppSettings) -> AppSettings:
+    """With absolute paths: a replica has another working folder, and may have another home."""
+
+    def absolute(path: str) -> str:
+        return str(Path(path).expanduser().absolute())
+
+    model = absolute(settings.model) if ModelSource(settings.model).is_folder else settings.model
+    folder = settings.cache.disk_dir
+    cache = settings.cache.model_copy(update={"disk_dir": folder and absolute(folder)})
+    return settings.model_copy(update={"model": model, "cache": cache})
+
+
+def pool_blueprints(settings: AppSettings, devices: Mapping[str, str]) -> dict[str, Blueprint]:
+    """All get one revision and one `max_model_len`, so that a stream can move between any two."""
+    blueprints, contexts = {}, []
+    for name, pool in settings.pools.items():
+        try:
+            blueprint = Blueprint.of(settings.model, pool.engine.model_copy(update={"device": devices[name]}))
+            # A GPU's memory is known only to its replica, which refuses to start if the context doesn't fit.
+            contexts.append(size_cache(blueprint, CPU_KV_BYTES if blueprint.device == "cpu" else UNLIMITED)[1])
+        except ConfigError as error:
+            raise ConfigError(f"Pool '{name}': {error}" if len(settings.pools) > 1 else str(error)) from None
+        blueprints[name] = blueprint
+    source = next(iter(blueprints.values())).source
+    if not source.is_folder:
+        source = replace(source, revision=source.folder().name)
+    return {
+        name: replace(each, source=source, settings=each.settings.model_copy(update={"max_model_len": min(contexts)}))
+        for name, each in blueprints.items()
+    }

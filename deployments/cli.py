@@ -1,0 +1,98 @@
+"""The `kvferry` command. Each subcommand imports what it needs, so that `--help` and mistakes are quick."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+from kvferry.cluster.config import AppSettings
+from kvferry.deployments.bench import command as bench
+from kvferry.deployments.logs import log_to_stderr
+from kvferry.deployments.serve_file import ServeFile
+from kvferry.engine.errors import ConfigError, InvalidRequest, suggestion
+from kvferry.engine.settings import EngineSettings
+from kvferry.engine.sizes import parse_size
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser, commands = _parsers()
+    args, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        flags = commands[args.command].format_help().split()
+        known = {word.rstrip(",") for word in flags if word.startswith("--")}
+        commands[args.command].error(f"there is no option '{unknown[0]}'. {suggestion(unknown[0].partition('=')[0], known)}")
+    log_to_stderr()
+    engine = {name: getattr(args, name) for name in EngineSettings.model_fields if getattr(args, name) is not None}
+    try:
+        return int(args.run(args, engine))
+    except (ConfigError, InvalidRequest) as error:
+        print(f"kvferry: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = argparse.ArgumentParser(prog="kvferry", description="A language-model server on Ray Serve.")
+    parser.add_argument("--version", action="version", version=version("kvferry"))
+    subparsers = parser.add_subparsers(dest="command", required=True)
+    commands = {}
+    for name, run, purpose in (
+        ("serve", _serve, "serve a model over the OpenAI API"),
+        ("plan", _plan, "show a model's memory needs and capacity, from its config alone"),
+        ("bench", bench.run, "measure latency and throughput, in process or of a server"),
+    ):
+        commands[name] = subparsers.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False)
+        commands[name].set_defaults(run=run)
+    for name in ("serve", "plan"):
+        commands[name].add_argument("target", metavar="MODEL|CONFIG", help="a Hugging Face name, a folder or a .yaml file")
+    serve = commands["serve"]
+    serve.add_argument("--host", help="default: 127.0.0.1")
+    serve.add_argument("--port", type=int, help="default: 8000")
+    serve.add_argument("--served-model-name", metavar="NAME", help="the model's name in the API")
+    serve.add_argument("--min-replicas", type=int, metavar="N", help="of each pool")
+    serve.add_argument("--max-replicas", type=int, metavar="N", help="of each pool")
+    commands["plan"].add_argument("--gpu-memory", type=_size, metavar="SIZE", help="of each GPU, such as 80GiB")
+    bench.add_arguments(commands["bench"])
+    for command in commands.values():
+        _add_engine_flags(command)
+    return parser, commands
+
+
+def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    """Values stay text: `EngineSettings` parses and checks them."""
+    group = parser.add_argument_group("engine settings")
+    for name, field in EngineSettings.model_fields.items():
+        flag, purpose = "--" + name.replace("_", "-"), (field.description or "").replace("`", "")
+        if field.annotation is bool:
+            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=purpose)
+        else:
+            group.add_argument(flag, *(["-tp"] if name == "tensor_parallel_size" else []), metavar="X", help=purpose)
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _serve(args: argparse.Namespace, engine: dict[str, Any]) -> int:
+    from kvferry.deployments.launcher import launch
+
+    file = ServeFile.of(args.target)
+    file.override(engine, {key: getattr(args, key) for key in ("min_replicas", "max_replicas") if getattr(args, key) is not None})
+    if args.served_model_name:
+        file.args["served_model_name"] = args.served_model_name
+    port = file.http_options.get("port", 8000) if args.port is None else args.port
+    return launch(file, args.host or file.http_options.get("host", "127.0.0.1"), port)
+
+
+def _plan(args: argparse.Namespace, engine: dict[str, Any]) -> int:
+    file = ServeFile.of(args.target)
+    file.override(engine, {})
+    settings = AppSettings.parse(file.args)
+    from kvferry.deployments.plan import print_plan
+
+    return print_plan(settings, args.gpu_memory)

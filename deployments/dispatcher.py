@@ -1,0 +1,214 @@
+"""Sees each request through to its end, on however many replicas that takes."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AsyncExitStack, suppress
+from dataclasses import replace
+
+from ray.exceptions import RayError
+from ray.serve.handle import DeploymentHandle
+
+from kvferry.cluster import dock
+from kvferry.cluster.config import Role
+from kvferry.cluster.fleet import Fleet, Member
+from kvferry.cluster.messages import Moved, Submission
+from kvferry.cluster.routing import route
+from kvferry.cluster.tasks import spawn
+from kvferry.deployments.channel import Channel, Leg, Lost
+from kvferry.engine.cache.keys import PrefixKeys
+from kvferry.engine.request import Request, TokenEvent
+
+POLL_SECONDS = 1.0
+LOCATE_SECONDS = 0.05  # a slow cache manager costs a request its affinity, and no more
+CRASHES_BEFORE_ALONE = 2
+MOST_CRASHES = 4  # in a row, with no token between them
+
+logger = logging.getLogger(__name__)
+
+
+class Unavailable(Exception):
+    """The request can't be finished, through no fault in what the client sent."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Flight:
+    """A request and what it has delivered: all that another replica needs to go on with it."""
+
+    def __init__(self, request: Request, deliver: Callable[[TokenEvent], None]) -> None:
+        self.request, self._deliver = request, deliver
+        self.choices = {choice: list(tokens) for choice, tokens in request.choices.items()}
+        self.crashes = 0
+        self._legs = itertools.count()
+
+    def next_leg(self) -> Request:
+        """Each leg has an id of its own, so that nothing from an earlier one can be taken for it."""
+        choices = {choice: list(tokens) for choice, tokens in self.choices.items()}
+        alone = self.crashes >= CRASHES_BEFORE_ALONE
+        return replace(self.request, id=f"{self.request.id}/{next(self._legs)}", choices=choices, alone=alone)
+
+    def on_event(self, event: TokenEvent) -> bool:
+        self.crashes = 0
+        self.choices[event.choice] += event.token_ids
+        if event.finish_reason:
+            del self.choices[event.choice]
+        event.request_id = self.request.id
+        self._deliver(event)
+        return not self.choices
+
+
+class Dispatcher:
+    def __init__(self, fleet: Fleet, detokenizer: DeploymentHandle, identities: set[bytes], wait_seconds: float) -> None:
+        self.fleet, self._detokenizer = fleet, detokenizer
+        self._identities, self._wait_seconds = identities, wait_seconds
+        self._channels: dict[str, Channel] = {}
+        # Suspects run one at a time, so that the one that kills replicas takes no other with it.
+        self._quarantine = asyncio.Lock()
+
+    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[TokenEvent], None]:
+        """The requests' events, in batches as they arrive. Closing it aborts what is unfinished."""
+        events: list[TokenEvent] = []
+        failures: list[Exception] = []
+        changed, left = asyncio.Event(), len(requests)
+
+        def deliver(event: TokenEvent) -> None:
+            events.append(event)
+            changed.set()
+
+        async def fly(request: Request) -> None:
+            nonlocal left
+            try:
+                await self._fly(Flight(request, deliver))
+            except Exception as error:
+                failures.append(error)
+            left -= 1
+            changed.set()
+
+        tasks = [spawn(fly(request)) for request in requests]
+        try:
+            while left or events or failures:
+                if events:
+                    batch, events[:] = events[:], []
+                    yield batch
+                elif failures:
+                    raise failures[0]
+                else:
+                    changed.clear()
+                    await changed.wait()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def watch(self) -> None:
+        while True:
+            try:
+                await self.fleet.refresh()
+                self.rebalance()
+            except Exception:
+                logger.exception("Couldn't poll the engine replicas.")
+            await asyncio.sleep(POLL_SECONDS)
+
+    def rebalance(self) -> None:
+        """Move our requests off replicas that are leaving, and out of queues while another replica has room."""
+        for name, channel in list(self._channels.items()):
+            member = channel.member
+            if name not in self.fleet.members or member.status.failure:
+                self._channels.pop(name).fail(member.status.failure or "The replica has died.")
+            elif channel.legs and (member.is_leaving or member.status.waiting):
+                stage: Role = "prefill" if self.fleet.pools[member.status.pool].role == "prefill" else "decode"
+                target = self._route(stage, {})
+                legs = [leg for leg in channel.legs.values() if leg.accepted]
+                if target is None or target is member:
+                    continue  # they run on here until there is somewhere to go
+                if not member.is_leaving:
+                    state = target.candidate()
+                    room = 0 if state.waiting else min(member.status.waiting, target.status.seats - state.load)
+                    legs = [leg for leg in reversed(legs) if not leg.progressed.done()][: max(0, room)]
+                if legs:
+                    ids = [leg.id for leg in legs]
+                    spawn(dock.tell(member.status.address, "move", request_ids=ids, only_waiting=not member.is_leaving))
+
+    async def _fly(self, flight: Flight) -> None:
+        stage: Role = "prefill"
+        submission = Submission("", flight.request)
+        while flight.choices:
+            async with AsyncExitStack() as isolation:
+                if flight.crashes >= CRASHES_BEFORE_ALONE:
+                    await isolation.enter_async_context(self._quarantine)
+                member = await self._find_replica(flight, stage, by_prefix=submission.luggage is None)
+                channel, leg = self._submit(member, flight, submission)
+                try:
+                    await asyncio.wait([leg.progressed, leg.ended], return_when=asyncio.FIRST_COMPLETED)
+                    await isolation.aclose()
+                    outcome = await asyncio.shield(leg.ended)
+                except asyncio.CancelledError:
+                    channel.abort(leg)
+                    raise
+            if isinstance(outcome, Moved):
+                submission = submission._replace(cause=outcome.cause, luggage=outcome.luggage)
+                decoding = outcome.cause == "handover" or self.fleet.pools[member.status.pool].role != "prefill"
+                stage = "decode" if outcome.luggage and decoding else "prefill"
+            elif isinstance(outcome, Lost):
+                channel.abort(leg)  # in case it was the detokenizer that died
+                submission, stage = submission._replace(cause="resume", luggage=None), "prefill"
+                flight.crashes += 1
+                if flight.crashes >= MOST_CRASHES:
+                    logger.error("Giving up on request %s: %s", flight.request.id, outcome)
+                    raise Unavailable(
+                        f"Engine replicas failed {MOST_CRASHES} times in a row while running this request, "
+                        "so it was given up. See the server's log.",
+                        500,
+                    )
+
+    def _submit(self, member: Member, flight: Flight, submission: Submission) -> tuple[Channel, Leg]:
+        """A leg that the replica declines ends with no outcome, and the request is routed again."""
+        name, request = member.status.name, flight.next_leg()
+        if name not in self._channels or self._channels[name].is_broken:
+            self._channels[name] = Channel(member, self._detokenizer)
+        channel, leg = self._channels[name], Leg(request.id, len(request.choices), flight.on_event)
+        channel.add(leg)
+
+        async def send() -> None:
+            handle = self.fleet.handles[member.status.pool]
+            try:
+                leg.accepted = await handle.submit.remote(submission._replace(channel=channel.id, request=request), replica=name)
+            except Exception as error:
+                channel.end(leg, Lost(type(error).__name__))
+            if not leg.accepted:
+                member.doubted = time.monotonic()
+                channel.end(leg)
+            elif leg.id not in channel.legs and not leg.progressed.done():
+                channel.abort(leg)  # it was given up while on its way
+
+        spawn(send())
+        return channel, leg
+
+    async def _find_replica(self, flight: Flight, stage: Role, by_prefix: bool) -> Member:
+        cached = await self._locate(flight.request) if by_prefix and len(self.fleet.serving) > 1 else {}
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._wait_seconds):
+                while (member := self._route(stage, cached)) is None:
+                    await self.fleet.next_refresh()
+                return member
+        raise Unavailable(f"No engine replica came up within {self._wait_seconds:g} s. See the server's log.", 503)
+
+    def _route(self, stage: Role, cached: dict[str, int]) -> Member | None:
+        candidates = [member.candidate(cached.get(member.status.name, 0)) for member in self.fleet.serving]
+        name, wake = route(stage, candidates, self.fleet.pools)
+        for pool in wake:
+            self.fleet.wake(pool)
+        return self.fleet.members[name] if name else None
+
+    async def _locate(self, request: Request) -> dict[str, int]:
+        prompt = request.prompt
+        chains = [PrefixKeys(each, request.cache_salt).between(prompt, 0, len(prompt) - 1) for each in self._identities]
+        if any(chains):
+            with suppress(RayError, TimeoutError):
+                async with asyncio.timeout(LOCATE_SECONDS):
+                    return dict(await asyncio.wrap_future(self.fleet.manager.call("locate", chains)))
+        return {}

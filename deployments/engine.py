@@ -1,0 +1,55 @@
+"""The Engine deployment: Serve's face of one `Replica`."""
+
+import sys
+from collections.abc import AsyncIterator
+
+from ray import serve
+
+from kvferry.cluster.messages import Notice, ReplicaStatus, Submission
+from kvferry.cluster.replica import Replica, ReplicaSpec
+from kvferry.deployments.logs import log_to_stderr
+
+SWITCH_SECONDS = 0.001  # the longest that a step waits for the event loop to let go of the interpreter
+
+
+class EngineDeployment:
+    """Calls with a `replica` keyword are routed to it. Another replica gets one only if that has left."""
+
+    replica_class = Replica
+
+    async def __init__(self, spec: ReplicaSpec) -> None:  # type: ignore[misc]
+        log_to_stderr()
+        sys.setswitchinterval(SWITCH_SECONDS)
+        replica = self.replica_class(serve.get_replica_context().replica_id.unique_id, spec)
+        await replica.start()
+        self._replica = replica
+
+    async def status(self) -> ReplicaStatus:
+        return self._replica.status()
+
+    async def submit(self, submission: Submission, *, replica: str) -> bool:
+        if accepted := replica == self._replica.name and not (self._replica.failure or self._replica.retiring):
+            self._replica.traffic.submit(submission)
+        return accepted
+
+    async def stream(self, channel: str, *, replica: str) -> AsyncIterator[list[Notice] | None]:
+        """Yields None, and ends, if this is another replica."""
+        if replica != self._replica.name:
+            yield None
+            return
+        async for notices in self._replica.traffic.stream(channel):
+            yield notices
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        # Serve starts asking before the constructor has finished.
+        if not hasattr(self, "_replica"):
+            return {}
+        scheduler = self._replica.loop.engine.scheduler
+        return {"waiting": scheduler.queue_depth, "utilization": scheduler.utilization}
+
+    async def check_health(self) -> None:
+        await self._replica.check_health()
+
+    async def __del__(self) -> None:  # type: ignore[misc]
+        if hasattr(self, "_replica"):
+            await self._replica.stop()

@@ -1,0 +1,26 @@
+"""The Ingress deployment."""
+
+from collections.abc import Mapping
+
+from fastapi import FastAPI
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from kvferry.deployments.gateway import Gateway, GatewaySpec
+from kvferry.deployments.logs import log_to_stderr
+from kvferry.deployments.openai.app import create_app
+
+
+@serve.ingress()
+class IngressDeployment:
+    async def __init__(  # type: ignore[misc]
+        self, spec: GatewaySpec, tokenizer: DeploymentHandle, detokenizer: DeploymentHandle, engines: Mapping[str, DeploymentHandle]
+    ) -> None:
+        log_to_stderr()
+        self._gateway = Gateway(spec, tokenizer, detokenizer, engines)
+
+    def __serve_build_asgi_app__(self) -> FastAPI:
+        return create_app(self._gateway)
+
+    async def __del__(self) -> None:  # type: ignore[misc]
+        self._gateway.close()

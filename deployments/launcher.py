@@ -1,0 +1,96 @@
+"""`kvferry serve`: the graph on a private Ray cluster, which lives and dies with this process."""
+
+import contextlib
+import logging
+import os
+import re
+import signal
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from kvferry.cluster.config import AppSettings
+from kvferry.deployments import local_ray
+from kvferry.deployments.serve_file import ServeFile
+from kvferry.engine.errors import ConfigError
+
+OBJECT_STORE_BYTES = 256 << 20  # blocks travel outside it
+PARTING_SECONDS = 15
+
+
+def launch(file: ServeFile, host: str, port: int) -> int:
+    """Serve until interrupted. Returns the exit status."""
+    from kvferry.deployments.blueprints import anchored
+
+    given = AppSettings.parse(file.args)
+    # Paths are settled before the home folder changes; the API keeps the name that was given.
+    settings = anchored(given).model_copy(update={"served_model_name": given.served_model_name or given.model})
+    _check_port(host, port)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="kvferry-", dir="/tmp", ignore_cleanup_errors=True) as folder:
+        os.environ.update(file.env | local_ray.tuning() | os.environ | local_ray.isolation(Path(folder)))
+        try:
+            return _serve(settings, file, host, port)
+        except KeyboardInterrupt:
+            return 0
+        finally:
+            _end_cluster()
+
+
+def _serve(settings: AppSettings, file: ServeFile, host: str, port: int) -> int:
+    import ray
+    from ray import serve
+
+    ray.init(address="local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, logging_level=logging.WARNING)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own
+    from kvferry.deployments.app import build_graph
+
+    graph = build_graph(settings)
+    quiet = {"log_level": "WARNING", "enable_access_log": False}
+    serve.start(http_options=file.http_options | {"host": host, "port": port}, logging_config=quiet)
+    try:
+        serve.run(graph, name=file.name, route_prefix=file.route_prefix)
+    except RuntimeError as error:
+        causes = re.findall(r"ConfigError: (.+)", str(error))
+        raise ConfigError(causes[-1] if causes else f"The server couldn't start. {error}") from None
+    base = f"http://{f'[{host}]' if ':' in host else host}:{port}{file.route_prefix.rstrip('/')}"
+    print(f"kvferry is serving {settings.served_model_name} at {base}/v1 (Ctrl-C stops it)", file=sys.stderr, flush=True)
+    raylets = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
+    try:
+        while all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in raylets):
+            time.sleep(1)
+    except KeyboardInterrupt:
+        if settings.cache.disk_dir:  # engines leave their newest blocks on the disk as they stop
+            serve.delete(file.name, _blocking=False)
+            deadline = time.monotonic() + PARTING_SECONDS
+            while file.name in serve.status().applications and time.monotonic() < deadline:
+                time.sleep(0.2)
+        raise
+    print("kvferry: Ray has died. Its logs are in /tmp/ray/session_latest/logs.", file=sys.stderr)
+    return 1
+
+
+def _check_port(host: str, port: int) -> None:
+    """HAProxy would share a busy port with whatever has it."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"Can't listen on {host}:{port} ({error}). Choose another --port or --host.") from None
+
+
+def _end_cluster() -> None:
+    """Every process under this one. Ray's own shutdown waits for drains, and leaves HAProxy behind."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    processes = psutil.Process().children(recursive=True)
+    if ray := sys.modules.get("ray"):
+        ray.shutdown()
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=2)

@@ -1,0 +1,47 @@
+"""The environment for a Ray cluster of one machine that contacts no other. Set it before Ray is imported."""
+
+import os
+import site
+import socket
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+# Without these a streamed token costs several times the CPU.
+FAST_SERVE = {
+    "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+    "RAY_SERVE_ENABLE_HA_PROXY": "1",
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+}
+
+
+def isolation(folder: Path) -> dict[str, str]:
+    """`folder` must be private, and have a short path: it holds sockets."""
+    # With this file in its home, Ray doesn't ask cloud metadata addresses where it runs.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
+        stats_port, metrics_port = (str(probe.getsockname()[1]) for probe in probes)
+    return {
+        "HOME": str(folder),
+        # What would have been found through the real home.
+        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or else Ray learns its address by a route to 8.8.8.8
+        "RAY_USAGE_STATS_ENABLED": "0",
+        # HAProxy's files and side ports are fixed by default, so two servers on a machine would collide.
+        "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": str(folder / "haproxy.cfg"),
+        "RAY_SERVE_HAPROXY_SOCKET_PATH": str(folder / "admin.sock"),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_BASE": str(folder),
+        "RAY_SERVE_HAPROXY_SERVER_STATE_FILE": str(folder / "server-state"),
+        "RAY_SERVE_HAPROXY_EXPORTER_SOCKET_PATH": str(folder / "exporter.sock"),
+        "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(folder / "metrics.sock"),
+        "RAY_SERVE_HAPROXY_STATS_PORT": stats_port,
+        "RAY_SERVE_HAPROXY_METRICS_PORT": metrics_port,
+    }
+
+
+def tuning() -> dict[str, str]:
+    """Ray shares the cores with the kernels, so it should do as little as it can."""
+    fast = FAST_SERVE | ({} if sys.platform == "linux" else {"RAY_SERVE_ENABLE_HA_PROXY": "0"})
+    return fast | {"RAY_worker_niceness": "0"}

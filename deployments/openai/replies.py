@@ -1,0 +1,139 @@
+"""Turns a request's events into OpenAI's replies, whole or as chunks."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from kvferry.engine.request import Request, TokenEvent, TokenLogprobs
+
+Json = dict[str, Any]
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Echo(NamedTuple):
+    text: str
+    first_token: bytes
+
+
+class Reply(ABC):
+    """The unstreamed reply is the streamed pieces joined, so the two can't differ."""
+
+    kind: str
+    chunk_kind: str
+
+    def __init__(self, name: str, model: str, requests: Sequence[Request]) -> None:
+        self._head = {"id": name, "created": int(time.time()), "model": model}
+        self._requests, self._n = requests, requests[0].params.n
+        self._number = {request.id: number for number, request in enumerate(requests)}
+        self._generated = 0
+        self._cached: dict[str, int] = {}
+        self._pieces: dict[int, list[Json]] = {}
+
+    def piece(self, event: TokenEvent) -> Json:
+        """One event as a streamed choice."""
+        self._generated += len(event.token_ids)
+        self._cached.setdefault(event.request_id, event.cached_tokens)
+        index = self._number[event.request_id] * self._n + event.choice
+        ending = {"finish_reason": event.finish_reason} | ({"stop_reason": event.stop_reason} if event.finish_reason else {})
+        return {"index": index, **self._content(index, event), **ending}
+
+    def chunk(self, choices: list[Json], **more: Any) -> Json:
+        return {**self._head, "object": self.chunk_kind, "choices": choices, **more}
+
+    def collect(self, event: TokenEvent) -> None:
+        piece = self.piece(event)
+        self._pieces.setdefault(piece["index"], []).append(piece)
+
+    def whole(self) -> Json:
+        choices = []
+        for index, pieces in sorted(self._pieces.items()):
+            scored = [piece["logprobs"] for piece in pieces if piece["logprobs"]]
+            logprobs = {key: [item for each in scored for item in each[key]] for key in scored[0]} if scored else None
+            ending = {key: pieces[-1][key] for key in ("finish_reason", "stop_reason")}
+            choices.append({"index": index, **self._join(pieces), "logprobs": logprobs, **ending})
+        return {**self._head, "object": self.kind, "choices": choices, "usage": self.usage()}
+
+    def usage(self) -> Json:
+        prompt = sum(len(request.prompt) for request in self._requests)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt + self._generated,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+        }
+
+    @abstractmethod
+    def _content(self, index: int, event: TokenEvent) -> Json: ...
+
+    @abstractmethod
+    def _join(self, pieces: list[Json]) -> Json: ...
+
+
+class CompletionReply(Reply):
+    kind = chunk_kind = "text_completion"
+
+    def __init__(self, name: str, model: str, requests: Sequence[Request], echoes: Sequence[Echo] | None) -> None:
+        super().__init__(name, model, requests)
+        self._echoes = echoes
+        self._offsets: dict[int, int] = {}
+
+    def _content(self, index: int, event: TokenEvent) -> Json:
+        echo = self._echoes[index // self._n] if self._echoes and event.index == 0 else None
+        text = echo.text + event.text if echo else event.text
+        if self._requests[0].params.logprobs is None:
+            return {"text": text, "logprobs": None}
+        positions = [*(event.prompt_logprobs or ()), *event.logprobs]
+        tokens = [_spelled(event.spellings[position.token]) for position in positions]
+        values: list[float | None] = [_finite(position.logprob) for position in positions]
+        top: list[Json | None] = [
+            {_spelled(event.spellings[token]): _finite(value) for token, value in (*each.top, (each.token, each.logprob))}
+            for each in positions
+        ]
+        lengths = [_characters(event.spellings[position.token]) for position in positions]
+        if echo:  # nothing predicts the first token
+            tokens, values, top = [_spelled(echo.first_token), *tokens], [None, *values], [None, *top]
+            lengths.insert(0, _characters(echo.first_token))
+        offsets = []
+        for length in lengths:
+            offsets.append(self._offsets.get(index, 0))
+            self._offsets[index] = offsets[-1] + length
+        return {"text": text, "logprobs": {"tokens": tokens, "token_logprobs": values, "top_logprobs": top, "text_offset": offsets}}
+
+    def _join(self, pieces: list[Json]) -> Json:
+        return {"text": "".join(piece["text"] for piece in pieces)}
+
+
+class ChatReply(Reply):
+    kind, chunk_kind = "chat.completion", "chat.completion.chunk"
+
+    def _content(self, index: int, event: TokenEvent) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            spelling = event.spellings[token]
+            return {"token": _spelled(spelling), "logprob": _finite(logprob), "bytes": list(spelling)}
+
+        def position(each: TokenLogprobs) -> Json:
+            return entry(each.token, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top]}
+
+        delta = {"role": "assistant", "content": event.text} if event.index == 0 else {"content": event.text}
+        return {"delta": delta, "logprobs": {"content": list(map(position, event.logprobs))} if event.logprobs else None}
+
+    def _join(self, pieces: list[Json]) -> Json:
+        return {"message": {"role": "assistant", "content": "".join(piece["delta"]["content"] for piece in pieces)}}
+
+
+def _spelled(token: bytes) -> str:
+    """Part of a character is written as OpenAI does, so that different tokens stay different keys."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+
+
+def _characters(token: bytes) -> int:
+    return sum(byte & 0xC0 != 0x80 for byte in token)
+
+
+def _finite(logprob: float) -> float:
+    return max(logprob, LOWEST_LOGPROB) if not math.isnan(logprob) else LOWEST_LOGPROB
