@@ -10,7 +10,7 @@ from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
 from kvferry.kernels.contract import AttentionKernel, Backend, Forward, KVStore, Matrix
 from kvferry.kernels.cpu import attention, draw, exchange, linear, rowwise
 from kvferry.kernels.cpu.launcher import Launcher
-from kvferry.kernels.cpu.matrix import Arena, PackedMatrix
+from kvferry.kernels.cpu.matrix import PANELS_PER_ITEM, Arena, PackedMatrix
 from kvferry.kernels.cpu.program import Argument
 from kvferry.kernels.cpu.store import CpuStore
 from kvferry.kernels.cpu.target import Target, host
@@ -66,7 +66,7 @@ class CpuBackend(Backend):
         assert isinstance(table, PackedMatrix)
         y = self._result(batch.rows, table.inputs, add_to)
         arguments = rowwise.EmbedArguments[Argument](
-            table.data, y, table.outputs, table.inputs, by_position, offset, float(scale), add_to is not None
+            table.data, y, table.panels, table.outputs, table.inputs, by_position, offset, float(scale), add_to is not None
         )
         header = self._launcher.by_rows(rowwise.embed, table.dtype, per_item=rowwise.ROWS_PER_ITEM)
         self._launcher.launch(header, arguments, batch)
@@ -99,13 +99,13 @@ class CpuBackend(Backend):
             y=y,
             inputs=matrix.inputs,
             outputs=matrix.outputs,
-            column_items=matrix.items,
+            panels=matrix.panels,
             block_rows=block,
             soft_cap=float(soft_cap or 0),
             accumulate=add_to is not None,
         )
         variant = (matrix.dtype, activation, matrix.gated)
-        header = self._launcher.by_rows(linear.linear, *variant, per_item=block, repeats=matrix.items)
+        header = self._launcher.by_rows(linear.linear, *variant, per_item=block, repeats=matrix.panels // PANELS_PER_ITEM)
         self._launcher.launch(header, arguments, len(x))
         return y
 

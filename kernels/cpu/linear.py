@@ -4,13 +4,14 @@ Weights stay in their own type and are widened in registers. Every output is one
 input, whatever the tile, so a row's result doesn't depend on the rows beside it.
 """
 
+from itertools import product
 from typing import Any, Generic, NamedTuple
 
 import torch
 
 from kvferry.kernels.cpu import numerics
-from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I32, Pointer, Value
-from kvferry.kernels.cpu.matrix import PANELS_PER_ITEM
+from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I32, Pointer, Value, Variable
+from kvferry.kernels.cpu.matrix import PANELS_PER_ITEM, STREAMS, panel_start
 from kvferry.kernels.cpu.program import OperationCode, T, read_record
 from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.cpu.tiles import TILE_ROWS, Tile, row_tiles
@@ -18,6 +19,7 @@ from kvferry.kernels.operands import Activation
 
 VECTORS_PER_ITEM = 2 * PANELS_PER_ITEM
 INPUT_BLOCK_BYTES = 256 << 10  # of activations: they stay in the second-level cache while the weights stream by
+UNROLL = 4
 
 
 class LinearArguments(NamedTuple, Generic[T]):
@@ -27,7 +29,7 @@ class LinearArguments(NamedTuple, Generic[T]):
     y: T
     inputs: T
     outputs: T
-    column_items: T
+    panels: T
     block_rows: T
     soft_cap: T
     accumulate: T
@@ -38,61 +40,14 @@ def block_rows(inputs: int) -> int:
 
 
 def linear(module: Any, target: Target, dtype: torch.dtype, activation: Activation | None, gated: bool) -> None:
+    """An item is two panels, for one block of rows."""
     code = OperationCode(module, target)
-    given: LinearArguments[Value] = read_record(code.record, LinearArguments._fields, LinearArguments)
-    column_item = code.item % given.column_items
-    # Blocks of even size: a last one of a few rows would read all the weights for little work.
-    blocks = (code.step.rows + given.block_rows - 1) // given.block_rows
-    all_tiles = (code.step.rows + TILE_ROWS - 1) // TILE_ROWS
-    block = code.item // given.column_items
-    first, end = (code.min(all_tiles * edge // blocks * TILE_ROWS, code.step.rows) for edge in (block, block + 1))
-
-    item_size = given.inputs * (VECTORS_PER_ITEM * code.lanes)
-    weights = given.weights.as_pointer(numerics.stored_as(dtype)) + column_item * item_size
-    # Each tile fetches its share of the next item's weights, so that memory stays busy throughout the arithmetic.
-    tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
-    ahead = code.variable(given.weights + (column_item + 1) * item_size * dtype.itemsize)
-    sums = code.stack(F32, TILE_ROWS * VECTORS_PER_ITEM * code.lanes)
-
-    for row, count in row_tiles(code, first, end):
-        x = given.x.as_pointer(F32) + row * given.inputs
-        for rows in code.cases(count, range(1, TILE_ROWS + 1)):
-            panels = PANELS_PER_ITEM if Tile.fits(target, rows, VECTORS_PER_ITEM) else 1
-            with code.loop(0, PANELS_PER_ITEM, panels) as panel:
-                tile = Tile(code, rows, 2 * panels)
-                start = weights + panel * given.inputs * (2 * code.lanes)
-                ahead.value = _multiply(tile, x, start, given.inputs, dtype, ahead.value, tiles)
-                tile.store(sums + panel * (2 * code.lanes), VECTORS_PER_ITEM * code.lanes)
-        with code.loop(0, count) as offset:
-            finished = sums + offset * (VECTORS_PER_ITEM * code.lanes)
-            _finish_row(code, given, finished, row + offset, column_item, activation, gated)
+    work = _Product(code, dtype, activation, gated)
+    with code.when(code.step.rows.equals(1) & (work.first_panel % STREAMS).equals(0)):
+        work.one_row()
+    with code.when(code.step.rows > 1):
+        work.many_rows()
     code.finish()
-
-
-def _multiply(
-    tile: Tile, x: Pointer, panels: Pointer, inputs: Value, dtype: torch.dtype, ahead: Value, tiles: Value
-) -> Value:
-    """Sum over all inputs, fetching from `ahead` on. Returns where the fetching stopped."""
-    code, width = tile.code, 2 * tile.code.lanes
-    unroll = 4
-    lines = max(1, unroll * tile.vectors * code.lanes * dtype.itemsize // CACHE_LINE)
-    stride = (tiles + CACHE_LINE - 1) // tiles
-    fetch = code.variable(ahead)
-
-    def add_input(index: Value) -> None:
-        starts = [panels + (inputs * panel + index) * width for panel in range(tile.vectors // 2)]
-        tile.add(lambda row: x[inputs * row + index], lambda vector: panel_vector(starts[vector // 2], vector % 2, dtype))
-
-    whole = inputs - inputs % unroll
-    with code.loop(0, whole, unroll) as index:
-        for _ in range(lines):
-            fetch.value.as_pointer(I8).prefetch()
-            fetch.value += stride
-        for offset in range(unroll):
-            add_input(index + offset)
-    with code.loop(whole, inputs) as index:
-        add_input(index)
-    return fetch.value
 
 
 def panel_vector(panel_row: Pointer, which: int, dtype: torch.dtype) -> Value:
@@ -103,31 +58,88 @@ def panel_vector(panel_row: Pointer, which: int, dtype: torch.dtype) -> Value:
     return (words & -0x10000 if which else words << 16).cast("bitcast", F32)
 
 
-def _finish_row(
-    code: OperationCode,
-    given: LinearArguments[Value],
-    sums: Pointer,
-    row: Value,
-    column_item: Value,
-    activation: Activation | None,
-    gated: bool,
-) -> None:
-    width = VECTORS_PER_ITEM * code.lanes
-    with code.when(given.bias.differs(0)):
-        bias = given.bias.as_pointer(F32) + column_item * width
-        for at in range(0, width, code.lanes):
-            (sums + at).store((sums + at).load() + (bias + at).load())
+class _Product:
+    def __init__(self, code: OperationCode, dtype: torch.dtype, activation: Activation | None, gated: bool) -> None:
+        self.code, self.dtype, self.activation, self.gated = code, dtype, activation, gated
+        self.given: LinearArguments[Value] = read_record(code.record, LinearArguments._fields, LinearArguments)
+        self.first_panel = code.item * PANELS_PER_ITEM % self.given.panels
+        self.width = 2 * code.lanes  # of a panel
+        self.sums = code.stack(F32, TILE_ROWS * PANELS_PER_ITEM * self.width)
 
-    parts = 1 + gated
-    column = column_item * (width // parts)
-    y = given.y.as_pointer(F32) + (row * given.outputs + column)
-    for at, mask in code.vectors(code.min(given.outputs - column, width // parts)):
-        value = (sums + at * parts).load()
-        if activation:
-            value = numerics.activate(value, activation)
-        result = code.variable(value * (sums + (at * 2 + code.lanes)).load() if gated else value)
-        with code.when(given.soft_cap.differs(0)):
-            result.value = numerics.soft_cap(result.value, given.soft_cap.as_float())
-        with code.when(given.accumulate.differs(0)):
-            result.value += (y + at).load(mask)
-        (y + at).store(result.value, mask)
+    def one_row(self) -> None:
+        """Memory is the limit: read all the streams at once, for the next item too, and let the processor prefetch."""
+        tile = Tile(self.code, 1, 2 * STREAMS)
+        self._multiply(tile, self.code.value(0), self.first_panel)
+        tile.store(self.sums, 0)
+        self._finish(self.sums, self.code.value(0), STREAMS)
+
+    def many_rows(self) -> None:
+        code, given, rows = self.code, self.given, self.code.step.rows
+        # Blocks of even size: a last one of a few rows would read all the weights for little work.
+        blocks, tiles = ((rows + size - 1) // size for size in (given.block_rows, TILE_ROWS))
+        block = code.item * PANELS_PER_ITEM // given.panels
+        first, end = (code.min(tiles * edge // blocks * TILE_ROWS, rows) for edge in (block, block + 1))
+        self.tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
+        fetched = code.variable(0)
+
+        for row, count in row_tiles(code, first, end):
+            for tile_rows in code.cases(count, range(1, TILE_ROWS + 1)):
+                panels = PANELS_PER_ITEM if Tile.fits(code.target, tile_rows, VECTORS_PER_ITEM) else 1
+                with code.loop(0, PANELS_PER_ITEM, panels) as panel:
+                    tile = Tile(code, tile_rows, 2 * panels)
+                    self._multiply(tile, row, self.first_panel + panel, fetched)
+                    tile.store(self.sums + panel * self.width, PANELS_PER_ITEM * self.width)
+            with code.loop(0, count) as offset:
+                self._finish(self.sums + offset * (PANELS_PER_ITEM * self.width), row + offset, PANELS_PER_ITEM)
+
+    def _panel(self, number: Value) -> Pointer:
+        given = self.given
+        return given.weights.as_pointer(numerics.stored_as(self.dtype)) + panel_start(number, given.panels, given.inputs)
+
+    def _multiply(self, tile: Tile, row: Value, panel: Value, fetched: Variable | None = None) -> None:
+        """With `fetched`, the tile also fetches its share of the next item, so that memory is never idle."""
+        code, inputs = self.code, self.given.inputs
+        rows = [self.given.x.as_pointer(F32) + (row + offset) * inputs for offset in range(tile.rows)]
+        panels = [self._panel(panel + offset) for offset in range(tile.vectors // 2)]
+
+        def add_input(first: Value, offset: int) -> None:
+            weights = [start + first * self.width + offset * self.width for start in panels]
+            tile.add(lambda n: (rows[n] + first)[offset], lambda n: panel_vector(weights[n // 2], n % 2, self.dtype))
+
+        if fetched:
+            # Each half of each panel is a stream: several at once get more from memory than one.
+            starts = [self._panel(self.first_panel + PANELS_PER_ITEM + offset) for offset in range(PANELS_PER_ITEM)]
+            ahead = [(start + inputs * (half * code.lanes)).of(I8) for start in starts for half in range(2)]
+            share = UNROLL * tile.vectors * code.lanes * self.dtype.itemsize // len(ahead)  # bytes of each, a turn
+            step = (self.tiles + share - 1) // self.tiles
+        whole = inputs - inputs % UNROLL
+        with code.loop(0, whole, UNROLL) as first:
+            if fetched:
+                for stream, line in product(ahead, range(0, share, CACHE_LINE)):
+                    (stream + fetched.value + line).prefetch()
+                fetched.value += step
+            for offset in range(UNROLL):
+                add_input(first, offset)
+        with code.loop(whole, inputs) as first:
+            add_input(first, 0)
+
+    def _finish(self, sums: Pointer, row: Value, panels: int) -> None:
+        code, given, width = self.code, self.given, panels * self.width
+        with code.when(given.bias.differs(0)):
+            bias = given.bias.as_pointer(F32) + self.first_panel * self.width
+            for offset in range(0, width, code.lanes):
+                (sums + offset).store((sums + offset).load() + (bias + offset).load())
+
+        parts = 1 + self.gated
+        column = self.first_panel * (self.width // parts)
+        y = given.y.as_pointer(F32) + (row * given.outputs + column)
+        for at, mask in code.vectors(code.max(code.min(given.outputs - column, width // parts), 0)):
+            value = (sums + at * parts).load()
+            if self.activation:
+                value = numerics.activate(value, self.activation)
+            result = code.variable(value * (sums + (at * 2 + code.lanes)).load() if self.gated else value)
+            with code.when(given.soft_cap.differs(0)):
+                result.value = numerics.soft_cap(result.value, given.soft_cap.as_float())
+            with code.when(given.accumulate.differs(0)):
+                result.value += (y + at).load(mask)
+            (y + at).store(result.value, mask)

@@ -7,6 +7,7 @@ import torch
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import F32, I16, I32, Pointer, Value
+from kvferry.kernels.cpu.matrix import panel_start
 from kvferry.kernels.cpu.program import OperationCode, T, read_record
 from kvferry.kernels.cpu.store import Span
 from kvferry.kernels.cpu.target import Target
@@ -18,6 +19,7 @@ ROWS_PER_ITEM = 4
 class EmbedArguments(NamedTuple, Generic[T]):
     table: T
     y: T
+    panels: T
     entries: T
     width: T
     by_position: T
@@ -63,7 +65,7 @@ def embed(module: Any, target: Target, dtype: torch.dtype) -> None:
         inside = (wanted >= 0) & (wanted < given.entries)
         entry = code.select(inside, wanted, 0)
         place = entry % code.lanes * 2 + entry % panel // code.lanes if dtype == torch.bfloat16 else entry % panel
-        source = given.table.as_pointer(numerics.stored_as(dtype)) + (entry // panel * panel * given.width + place)
+        source = given.table.as_pointer(numerics.stored_as(dtype)) + (panel_start(entry // panel, given.panels, given.width) + place)
         y = given.y.as_pointer(F32) + row * given.width
         with code.loop(0, given.width) as column:
             stored = source[column * panel]

@@ -6,7 +6,7 @@ from kvferry.deployments.bench.command import DEFAULT_MODEL
 from kvferry.deployments.bench.report import Figures
 from kvferry.deployments.bench.workloads import Workload
 from peers.contender import Contender
-from peers.processes import KVFERRY, bench_round, free_port, serving
+from peers.processes import KVFERRY, bench_round, serving
 
 
 def set_up_in_process() -> Contender:
@@ -18,5 +18,5 @@ def set_up_served() -> Contender:
 
 
 def _served_round(workloads: list[Workload]) -> dict[str, Figures]:
-    with serving([KVFERRY, "serve", DEFAULT_MODEL, "--grpc-port", str(free_port())]) as url:
+    with serving([KVFERRY, "serve", DEFAULT_MODEL]) as url:
         return bench_round(workloads, "--url", url)
