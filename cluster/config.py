@@ -16,22 +16,22 @@ SAME_IN_EVERY_POOL = ("revision", "max_model_len")  # a stream must be able to m
 class PoolSettings(Settings):
     role: Role = "both"
     """A `prefill` pool hands each request, with its blocks, to a pool that decodes."""
-    min_replicas: int = Field(1, ge=0)
-    max_replicas: int = Field(1, ge=1)
+    min_replicas: int = Field(default=1, ge=0)
+    max_replicas: int = Field(default=1, ge=1)
     """Default: `min_replicas`, or 1."""
-    target_queue_depth: float = Field(4, gt=0)
+    target_queue_depth: float = Field(default=4, gt=0)
     """Waiting requests for each replica at which the pool grows, and overflow pools start to help."""
-    upscale_delay_s: float = Field(10, ge=0)
-    downscale_delay_s: float = Field(300, ge=0)
-    weight: float = Field(1, gt=0)
+    upscale_delay_s: float = Field(default=10, ge=0)
+    downscale_delay_s: float = Field(default=300, ge=0)
+    weight: float = Field(default=1, gt=0)
     """How many requests a replica takes for each one that a replica of weight 1 takes."""
     overflow: bool = False
     """Use this pool only when the others are full or down."""
-    num_cpus: float = Field(0, ge=0)
+    num_cpus: float = Field(default=0, ge=0)
     """CPUs that each rank reserves in Ray."""
-    resources: dict[str, Annotated[float, Field(gt=0)]] = {}
+    resources: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
     """Custom Ray resources that each rank reserves, which ties the pool to the nodes that have them."""
-    step_timeout_s: float = Field(300, gt=0)
+    step_timeout_s: float = Field(default=300, gt=0)
     """A replica whose step takes longer is replaced."""
     engine: EngineSettings = EngineSettings()
     """The application's engine settings, with those written among this pool's keys."""
@@ -39,7 +39,9 @@ class PoolSettings(Settings):
     @model_validator(mode="after")
     def _check_bounds(self) -> Self:
         if self.min_replicas > self.max_replicas:
-            raise ValueError(f"min_replicas ({self.min_replicas}) is above max_replicas ({self.max_replicas}). Lower it")
+            raise ValueError(
+                f"min_replicas ({self.min_replicas}) is above max_replicas ({self.max_replicas}). Lower it"
+            )
         return self
 
     def does(self, stage: Role) -> bool:
@@ -78,9 +80,9 @@ class AppSettings(Settings):
     pools: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")], PoolSettings]
     """Default: one pool, `main`, with one replica."""
     cache: CacheSettings = CacheSettings()
-    frontend_replicas: int = Field(1, ge=1)
+    frontend_replicas: int = Field(default=1, ge=1)
     """Replicas of each of the ingress, the tokenizer and the detokenizer."""
-    replica_wait_s: float = Field(900, gt=0)
+    replica_wait_s: float = Field(default=900, gt=0)
     """How long a request waits for an engine replica to start."""
 
     @model_validator(mode="before")

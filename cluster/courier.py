@@ -61,7 +61,9 @@ class Courier:
             return self._shipping.parcel([Unit.from_bytes(raw, self._shipping.identity) for raw in parts], 0, tokens)
 
         seconds = self._seconds(len(self._shipping.layout.all_units(0, tokens)))
-        return await _carry(dock.call(luggage.address, "luggage", seconds, request_id=luggage.request_id, choice=choice), unpack)
+        return await _carry(
+            dock.call(luggage.address, "luggage", seconds, request_id=luggage.request_id, choice=choice), unpack
+        )
 
     async def spill(self, units: list[Unit]) -> None:
         size = len(units) * self._unit_bytes

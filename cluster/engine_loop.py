@@ -22,7 +22,9 @@ logger = logging.getLogger(__name__)
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine, on_events: Callable[[list[TokenEvent]], None], on_failure: Callable[[str], None]) -> None:
+    def __init__(
+        self, engine: Engine, on_events: Callable[[list[TokenEvent]], None], on_failure: Callable[[str], None]
+    ) -> None:
         """Both callbacks run in the engine's thread."""
         self.engine = engine
         self._on_events, self._on_failure = on_events, on_failure

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
@@ -48,7 +49,9 @@ class Member:
 
 
 class Fleet:
-    def __init__(self, pools: Mapping[str, PoolSettings], handles: Mapping[str, DeploymentHandle], manager: NamedActor) -> None:
+    def __init__(
+        self, pools: Mapping[str, PoolSettings], handles: Mapping[str, DeploymentHandle[Any]], manager: NamedActor
+    ) -> None:
         self.pools, self.handles, self.manager = pools, handles, manager
         self.members: dict[str, Member] = {}
         self._departed_counters: Counter[str] = Counter()
@@ -99,7 +102,11 @@ class Fleet:
         answers: dict[str, ReplicaStatus] = {}
         conclusive = True
         try:
-            results = await self.handles[pool].broadcast("status").results_async(timeout_s=ANSWER_SECONDS, return_exceptions=True)
+            results = (
+                await self.handles[pool]
+                .broadcast("status")
+                .results_async(timeout_s=ANSWER_SECONDS, return_exceptions=True)
+            )
             answers = {result.name: result for result in results if isinstance(result, ReplicaStatus)}
             conclusive = len(answers) == len(results)
         except RayServeException:  # it has no replica
@@ -117,7 +124,9 @@ class Fleet:
     async def _ask_directly(self, member: Member) -> bool:
         asked = time.monotonic()
         try:
-            self._hear(member, ReplicaStatus(**(await dock.call(member.status.address, "status", ANSWER_SECONDS))[0]), asked)
+            self._hear(
+                member, ReplicaStatus(**(await dock.call(member.status.address, "status", ANSWER_SECONDS))[0]), asked
+            )
         except dock.DockError as error:
             member.doubted = time.monotonic()
             return isinstance(error.__cause__, TimeoutError) and member.doubted - member.heard < SILENT_SECONDS

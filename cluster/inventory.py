@@ -32,7 +32,11 @@ def placement_options(pool: PoolSettings, device: str) -> dict[str, Any]:
         actor = {"num_cpus": rank.get("CPU", 0), "num_gpus": rank.get("GPU", 0), "resources": dict(pool.resources)}
         return {"ray_actor_options": actor}
     bundles = [{"CPU": TOKEN_CPU}, *[{"CPU": TOKEN_CPU} | rank] * pool.engine.tensor_parallel_size]
-    return {"ray_actor_options": {"num_cpus": 0}, "placement_group_bundles": bundles, "placement_group_strategy": "PACK"}
+    return {
+        "ray_actor_options": {"num_cpus": 0},
+        "placement_group_bundles": bundles,
+        "placement_group_strategy": "PACK",
+    }
 
 
 def check_resources(pools: Mapping[str, tuple[PoolSettings, str]]) -> None:
@@ -45,7 +49,9 @@ def check_resources(pools: Mapping[str, tuple[PoolSettings, str]]) -> None:
             needed, present = max(one, starting[resource]), total.get(resource, 0)
             if needed <= present:
                 continue
-            lack = f"With pool '{name}' the application needs {needed:g} {resource}, but the Ray cluster has {present:g}."
+            lack = (
+                f"With pool '{name}' the application needs {needed:g} {resource}, but the Ray cluster has {present:g}."
+            )
             if not can_add_nodes():
                 remedy = "Set device to cpu, lower" if resource == "GPU" else "Lower"
                 raise ConfigError(f"{lack} {remedy} tensor_parallel_size or min_replicas, or add nodes.")

@@ -51,7 +51,9 @@ class ManagerActor:
     def hottest(self, tokens: int) -> list[list[bytes]]:
         return self._manager.hot.hottest(tokens)
 
-    def update_tier(self, node: str, address: str, epoch: int | None, added: list[Name], removed: list[Name]) -> int | None:
+    def update_tier(
+        self, node: str, address: str, epoch: int | None, added: list[Name], removed: list[Name]
+    ) -> int | None:
         """With no epoch, `added` is all that the tier has. Returns the epoch to send next: None asks for all."""
         tiers = self._manager.tiers
         if epoch is None:
@@ -103,15 +105,21 @@ class NamedActor:
         self._actor: Any = None
 
     def call(self, method: str, *arguments: Any) -> "Future[Any]":
-        actor = self._actor = self._actor or ray.remote(self._kind).options(**self._options).remote(*self._arguments)
-        answer: Future[Any] = getattr(actor, method).remote(*arguments).future()
-        answer.set_running_or_notify_cancel()  # so that a caller's timeout can't cancel it under Ray's feet
-        answer.add_done_callback(self._check)
-        return answer
+        actor: Any = self._actor or ray.remote(self._kind).options(**self._options).remote(*self._arguments)
+        self._actor = actor
+        # Not Ray's own future: a caller's timeout would cancel that under Ray's feet.
+        answer: Future[Any] = Future()
+        answer.set_running_or_notify_cancel()
 
-    def _check(self, answer: "Future[Any]") -> None:
-        if isinstance(answer.exception(), ActorDiedError):
-            self._actor = None
+        def relay(call: "Future[Any]") -> None:
+            if (error := call.exception()) is None:
+                return answer.set_result(call.result())
+            if isinstance(error, ActorDiedError):
+                self._actor = None
+            answer.set_exception(error)
+
+        getattr(actor, method).remote(*arguments).future().add_done_callback(relay)
+        return answer
 
 
 @dataclass(frozen=True)
@@ -123,4 +131,6 @@ class ManagerSpec:
 
     def connect(self) -> NamedActor:
         # An explicit strategy keeps it out of the caller's placement group.
-        return NamedActor(ManagerActor, self.name, (self.transfers,), resources=HEAD_NODE, scheduling_strategy="DEFAULT")
+        return NamedActor(
+            ManagerActor, self.name, (self.transfers,), resources=HEAD_NODE, scheduling_strategy="DEFAULT"
+        )

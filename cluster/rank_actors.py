@@ -45,11 +45,15 @@ class RankActors(Executor):
             for index, bundle in enumerate(group.bundle_specs)
             if index
         ]
-        nodes, addresses, ports, pids = zip(*self._gather([actor.whereabouts.remote() for actor in self._actors]), strict=True)
+        nodes, addresses, ports, pids = zip(
+            *self._gather([actor.whereabouts.remote() for actor in self._actors]), strict=True
+        )
         self.pids = list(pids)
         gpus = self._gather([actor.gpu.remote() for actor in self._actors])
         with meeting(nodes, gpus, addresses[0], ports[0]) as groups:
-            self._gather([actor.start.remote(blueprint, each) for actor, each in zip(self._actors, groups, strict=True)])
+            self._gather(
+                [actor.start.remote(blueprint, each) for actor, each in zip(self._actors, groups, strict=True)]
+            )
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         return self._gather([actor.call.remote(method, *arguments) for actor in self._actors])
@@ -67,7 +71,9 @@ class RankActors(Executor):
         try:
             return list(ray.get(pending, timeout=seconds))
         except GetTimeoutError:
-            raise EngineFailure(f"A tensor-parallel rank hasn't answered for {time.monotonic() - start:.0f} s.") from None
+            raise EngineFailure(
+                f"A tensor-parallel rank hasn't answered for {time.monotonic() - start:.0f} s."
+            ) from None
         except RayError as error:
             self.close()
             if isinstance(error, RayTaskError) and isinstance(error.cause, ConfigError):

@@ -153,7 +153,7 @@ class Replica:
                 await self._until(lambda: scheduler.is_idle)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        while not condition():  # noqa: ASYNC110 - the engine's thread changes it
+        while not condition():
             if self.failure:
                 raise EngineFailure(self.failure)
             await asyncio.sleep(0.01)

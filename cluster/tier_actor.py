@@ -27,7 +27,9 @@ def connect_tier(manager: ManagerSpec, settings: CacheSettings, model: bytes) ->
     """This node's."""
     node = ray.get_runtime_context().get_node_id()
     here = NodeAffinitySchedulingStrategy(node, soft=False)
-    return NamedActor(TierActor, f"{manager.name}-tier-{node}", (manager.name, settings, model), scheduling_strategy=here)
+    return NamedActor(
+        TierActor, f"{manager.name}-tier-{node}", (manager.name, settings, model), scheduling_strategy=here
+    )
 
 
 class TierActor:

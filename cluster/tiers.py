@@ -55,7 +55,9 @@ class DiskTier:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV gives prompts away
             for entry in os.scandir(self.folder):
                 if match := FILE_NAME.fullmatch(entry.name):
-                    found.append((entry.stat().st_mtime_ns, (int(match[2]), bytes.fromhex(match[1])), entry.stat().st_size))
+                    found.append(
+                        (entry.stat().st_mtime_ns, (int(match[2]), bytes.fromhex(match[1])), entry.stat().st_size)
+                    )
                 elif entry.name.endswith(".partial"):
                     os.unlink(entry.path)
         except OSError as error:
@@ -118,7 +120,9 @@ class DiskTier:
 
     def _complain(self, error: OSError) -> None:
         if not self._failing:
-            logger.warning("The disk tier can't write to %s (%s). Blocks are not kept there until it can.", self.folder, error)
+            logger.warning(
+                "The disk tier can't write to %s (%s). Blocks are not kept there until it can.", self.folder, error
+            )
         self._failing = True
 
 

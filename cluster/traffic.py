@@ -195,6 +195,8 @@ class Traffic:
         luggage = None
         if packed:
             luggage = Luggage(self._address, request_id, {choice: tokens for choice, (tokens, _) in packed.items()})
-            self._events.call_soon_threadsafe(self._store, request_id, {choice: units for choice, (_, units) in packed.items()})
+            self._events.call_soon_threadsafe(
+                self._store, request_id, {choice: units for choice, (_, units) in packed.items()}
+            )
         moved = Moved(request_id, "new" if only_waiting else cause, luggage)
         self._send([moved], [] if packed else [request_id], urgent=True)

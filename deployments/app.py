@@ -38,7 +38,9 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     """Whatever can be checked without loading weights is checked here, so that a mistake gives one message."""
     log_to_stderr()
     warn_of_mistyped_variables()
-    devices = {name: _device(pool.engine.device, pool.engine.attention_backend) for name, pool in settings.pools.items()}
+    devices = {
+        name: _device(pool.engine.device, pool.engine.attention_backend) for name, pool in settings.pools.items()
+    }
     check_resources({name: (pool, devices[name]) for name, pool in settings.pools.items()})
     local = anchored(settings)
     blueprints = pool_blueprints(local, devices)
@@ -58,19 +60,23 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     digest = hashlib.sha256(repr((identities, settings.served_model_name, local.cache)).encode()).hexdigest()
     manager = ManagerSpec(f"cache-manager-{digest[:16]}", settings.cache.transfers)
 
-    engines = {}
+    engines, router = {}, {"request_router_class": f"{PinningRouter.__module__}:{PinningRouter.__name__}"}
     for name, pool in settings.pools.items():
-        spec = ReplicaSpec(name, pool, blueprints[name], identities[name], manager, local.cache, min(identities.values()))
+        spec = ReplicaSpec(
+            name, pool, blueprints[name], identities[name], manager, local.cache, min(identities.values())
+        )
         engines[name] = _deployment(
             engine_class,
             f"Engine-{name}",
-            request_router_config=RequestRouterConfig(request_router_class=f"{PinningRouter.__module__}:PinningRouter"),
+            request_router_config=RequestRouterConfig.model_validate(router),
             health_check_period_s=1,
             **scaling_options(pool),
             **placement_options(pool, devices[name]),
         ).bind(spec)
     count = settings.frontend_replicas
-    tokenizer = _deployment(TokenizerDeployment, "Tokenizer", num_replicas=count).bind(source, settings.chat_template, context)
+    tokenizer = _deployment(TokenizerDeployment, "Tokenizer", num_replicas=count).bind(
+        source, settings.chat_template, context
+    )
     detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", num_replicas=count).bind(source, engines)
     gateway = GatewaySpec(settings, limits, frozenset(identities.values()), manager)
     return _deployment(IngressDeployment, "Ingress", num_replicas=count).bind(gateway, tokenizer, detokenizer, engines)
@@ -83,7 +89,7 @@ def _device(device: str, attention_backend: str) -> str:
 
 def _deployment(kind: type, name: str, **options: Any) -> serve.Deployment:
     actor = options.pop("ray_actor_options", {"num_cpus": 0}) | {"runtime_env": {"env_vars": MESSAGE_ENV}}
-    defaults = {
+    defaults: dict[str, Any] = {
         "max_ongoing_requests": 100_000,  # requests queue in the engine, which can see their size
         "max_constructor_retry_count": 3,
         "health_check_period_s": 2,
@@ -91,4 +97,5 @@ def _deployment(kind: type, name: str, **options: Any) -> serve.Deployment:
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "logging_config": {"enable_access_log": False},
     }
-    return serve.deployment(kind, name=name, ray_actor_options=actor, **defaults | options)
+    deployment: serve.Deployment = serve.deployment(kind, name=name, ray_actor_options=actor, **defaults | options)
+    return deployment

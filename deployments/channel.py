@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
@@ -36,7 +37,7 @@ class Leg:
 
 
 class Channel:
-    def __init__(self, member: Member, detokenizer: DeploymentHandle) -> None:
+    def __init__(self, member: Member, detokenizer: DeploymentHandle[Any]) -> None:
         self.id, self.member = uuid.uuid4().hex, member
         self.legs: dict[str, Leg] = {}
         self.is_broken = False
@@ -78,7 +79,9 @@ class Channel:
         status = self.member.status
         while self.legs:  # the replica ends an idle stream, perhaps just as a request is on its way
             known = [leg for leg in self.legs.values() if leg.accepted]
-            stream = self._detokenizer.options(stream=True).stream.remote(status.pool, status.name, status.address, self.id)
+            stream: Any = self._detokenizer.options(stream=True).stream.remote(
+                status.pool, status.name, status.address, self.id
+            )
             try:
                 async for notices in stream:
                     for notice in notices:

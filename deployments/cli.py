@@ -21,7 +21,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if unknown:
         flags = commands[args.command].format_help().split()
         known = {word.rstrip(",") for word in flags if word.startswith("--")}
-        commands[args.command].error(f"there is no option '{unknown[0]}'. {suggestion(unknown[0].partition('=')[0], known)}")
+        commands[args.command].error(
+            f"there is no option '{unknown[0]}'. {suggestion(unknown[0].partition('=')[0], known)}"
+        )
     log_to_stderr()
     engine = {name: getattr(args, name) for name in EngineSettings.model_fields if getattr(args, name) is not None}
     try:
@@ -43,10 +45,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         ("plan", _plan, "show a model's memory needs and capacity, from its config alone"),
         ("bench", bench.run, "measure latency and throughput, in process or of a server"),
     ):
-        commands[name] = subparsers.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False)
+        commands[name] = subparsers.add_parser(
+            name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False
+        )
         commands[name].set_defaults(run=run)
     for name in ("serve", "plan"):
-        commands[name].add_argument("target", metavar="MODEL|CONFIG", help="a Hugging Face name, a folder or a .yaml file")
+        commands[name].add_argument(
+            "target", metavar="MODEL|CONFIG", help="a Hugging Face name, a folder or a .yaml file"
+        )
     serve = commands["serve"]
     serve.add_argument("--host", help="default: 127.0.0.1")
     serve.add_argument("--port", type=int, help="default: 8000")
@@ -82,7 +88,9 @@ def _serve(args: argparse.Namespace, engine: dict[str, Any]) -> int:
     from kvferry.deployments.launcher import launch
 
     file = ServeFile.of(args.target)
-    file.override(engine, {key: getattr(args, key) for key in ("min_replicas", "max_replicas") if getattr(args, key) is not None})
+    file.override(
+        engine, {key: getattr(args, key) for key in ("min_replicas", "max_replicas") if getattr(args, key) is not None}
+    )
     if args.served_model_name:
         file.args["served_model_name"] = args.served_model_name
     port = file.http_options.get("port", 8000) if args.port is None else args.port

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
 from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
@@ -63,7 +64,9 @@ class Flight:
 
 
 class Dispatcher:
-    def __init__(self, fleet: Fleet, detokenizer: DeploymentHandle, identities: set[bytes], wait_seconds: float) -> None:
+    def __init__(
+        self, fleet: Fleet, detokenizer: DeploymentHandle[Any], identities: set[bytes], wait_seconds: float
+    ) -> None:
         self.fleet, self._detokenizer = fleet, detokenizer
         self._identities, self._wait_seconds = identities, wait_seconds
         self._channels: dict[str, Channel] = {}
@@ -143,7 +146,8 @@ class Dispatcher:
                 member = await self._find_replica(flight, stage, by_prefix=submission.luggage is None)
                 channel, leg = self._submit(member, flight, submission)
                 try:
-                    await asyncio.wait([leg.progressed, leg.ended], return_when=asyncio.FIRST_COMPLETED)
+                    signs: list[asyncio.Future[Any]] = [leg.progressed, leg.ended]
+                    await asyncio.wait(signs, return_when=asyncio.FIRST_COMPLETED)
                     await isolation.aclose()
                     outcome = await asyncio.shield(leg.ended)
                 except asyncio.CancelledError:
@@ -176,7 +180,9 @@ class Dispatcher:
         async def send() -> None:
             handle = self.fleet.handles[member.status.pool]
             try:
-                leg.accepted = await handle.submit.remote(submission._replace(channel=channel.id, request=request), replica=name)
+                leg.accepted = await handle.submit.remote(
+                    submission._replace(channel=channel.id, request=request), replica=name
+                )
             except Exception as error:
                 channel.end(leg, Lost(type(error).__name__))
             if not leg.accepted:

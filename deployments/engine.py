@@ -50,6 +50,6 @@ class EngineDeployment:
     async def check_health(self) -> None:
         await self._replica.check_health()
 
-    async def __del__(self) -> None:  # type: ignore[misc]
+    async def __del__(self) -> None:
         if hasattr(self, "_replica"):
             await self._replica.stop()

@@ -35,7 +35,11 @@ class GatewaySpec:
 
 class Gateway:
     def __init__(
-        self, spec: GatewaySpec, tokenizer: DeploymentHandle, detokenizer: DeploymentHandle, engines: Mapping[str, DeploymentHandle]
+        self,
+        spec: GatewaySpec,
+        tokenizer: DeploymentHandle[Any],
+        detokenizer: DeploymentHandle[Any],
+        engines: Mapping[str, DeploymentHandle[Any]],
     ) -> None:
         self.settings, self.limits = spec.settings, spec.limits
         self.model_name = spec.settings.served_model_name or spec.settings.model
@@ -64,7 +68,9 @@ class Gateway:
         for prompt in prompts:
             if exact and len(prompt) + (params.max_tokens or 0) > self.limits.max_model_len:
                 raise self.limits.too_long(len(prompt), params.max_tokens or 0)
-        return [self.limits.make_request(f"{name}-{n}", ids, params, self._seeds, salt) for n, ids in enumerate(prompts)]
+        return [
+            self.limits.make_request(f"{name}-{n}", ids, params, self._seeds, salt) for n, ids in enumerate(prompts)
+        ]
 
     async def problems(self) -> list[str]:
         """What keeps a request from being served, or from queueing at a pool that is scaled to zero."""
@@ -125,7 +131,7 @@ class Gateway:
     def close(self) -> None:
         self._watch.cancel()
 
-    async def _ask(self, method: DeploymentHandle, *arguments: Any) -> Any:
+    async def _ask(self, method: DeploymentHandle[Any], *arguments: Any) -> Any:
         """These calls change nothing, so one that a dying replica took with it is simply made again."""
         for attempt in range(TEXT_ATTEMPTS):
             try:

@@ -1,6 +1,7 @@
 """The Ingress deployment."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
@@ -14,7 +15,11 @@ from kvferry.deployments.openai.app import create_app
 @serve.ingress()
 class IngressDeployment:
     async def __init__(  # type: ignore[misc]
-        self, spec: GatewaySpec, tokenizer: DeploymentHandle, detokenizer: DeploymentHandle, engines: Mapping[str, DeploymentHandle]
+        self,
+        spec: GatewaySpec,
+        tokenizer: DeploymentHandle[Any],
+        detokenizer: DeploymentHandle[Any],
+        engines: Mapping[str, DeploymentHandle[Any]],
     ) -> None:
         log_to_stderr()
         self._gateway = Gateway(spec, tokenizer, detokenizer, engines)
@@ -22,5 +27,5 @@ class IngressDeployment:
     def __serve_build_asgi_app__(self) -> FastAPI:
         return create_app(self._gateway)
 
-    async def __del__(self) -> None:  # type: ignore[misc]
+    async def __del__(self) -> None:
         self._gateway.close()

@@ -46,7 +46,9 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int) -> int:
     import ray
     from ray import serve
 
-    ray.init(address="local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, logging_level=logging.WARNING)
+    ray.init(
+        address="local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, logging_level=logging.WARNING
+    )
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own
     from kvferry.deployments.app import build_graph
 
@@ -59,7 +61,9 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int) -> int:
         causes = re.findall(r"ConfigError: (.+)", str(error))
         raise ConfigError(causes[-1] if causes else f"The server couldn't start. {error}") from None
     base = f"http://{f'[{host}]' if ':' in host else host}:{port}{file.route_prefix.rstrip('/')}"
-    print(f"kvferry is serving {settings.served_model_name} at {base}/v1 (Ctrl-C stops it)", file=sys.stderr, flush=True)
+    print(
+        f"kvferry is serving {settings.served_model_name} at {base}/v1 (Ctrl-C stops it)", file=sys.stderr, flush=True
+    )
     raylets = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
     try:
         while all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in raylets):

@@ -19,9 +19,12 @@ def print_plan(settings: AppSettings, gpu_memory: int | None) -> int:
         if number == 0:
             spec = blueprint.spec
             billions = WeightMap(spec, Shard.of(spec)).parameters / 1e9
-            print(f"{settings.model}: {billions:.3g} billion parameters, {spec.layers} layers, context {spec.context:,}")
+            print(
+                f"{settings.model}: {billions:.3g} billion parameters, {spec.layers} layers, context {spec.context:,}"
+            )
         ranks = len(blueprint.shards)
-        print(f"\nPool {name}: {blueprint.device}, {str(blueprint.dtype).removeprefix('torch.')}, {ranks} rank(s) a replica")
+        dtype = str(blueprint.dtype).removeprefix("torch.")
+        print(f"\nPool {name}: {blueprint.device}, {dtype}, {ranks} rank(s) a replica")
         rows = _needs(blueprint)
         try:
             rows |= _capacity(blueprint, pool, gpu_memory)
@@ -39,7 +42,10 @@ def _needs(blueprint: Blueprint) -> dict[str, str]:
     if window := max(window or 0 for window in spec.windows):
         per_token += f" inside the window of {window:,}, {format_size(per_layer * spec.windows.count(None))} beyond it"
     weights = blueprint.weight_bytes
-    return {"Weights": f"{format_size(sum(weights))}, at most {format_size(max(weights))} a rank", "KV per token": per_token}
+    return {
+        "Weights": f"{format_size(sum(weights))}, at most {format_size(max(weights))} a rank",
+        "KV per token": per_token,
+    }
 
 
 def _capacity(blueprint: Blueprint, pool: PoolSettings, gpu_memory: int | None) -> dict[str, str]:
@@ -51,5 +57,6 @@ def _capacity(blueprint: Blueprint, pool: PoolSettings, gpu_memory: int | None) 
     sequences = layout.num_blocks // layout.peak_blocks(context)
     return {
         "KV cache": f"{format_size(layout.num_blocks * blueprint.block_bytes)} a rank, {tokens:,} tokens a replica",
-        "Capacity": f"{sequences:,} sequences of {context:,} tokens a replica, on {pool.min_replicas} to {pool.max_replicas} replicas",
+        "Capacity": f"{sequences:,} sequences of {context:,} tokens a replica, "
+        f"on {pool.min_replicas} to {pool.max_replicas} replicas",
     }

@@ -36,21 +36,37 @@ class ServeFile:
             (app,) = config["applications"]
             if app["import_path"] != IMPORT_PATH:
                 raise ValueError
-            env = {str(key): str(value) for key, value in ((app.get("runtime_env") or {}).get("env_vars") or {}).items()}
-            read = cls(dict(app["args"]), app.get("name", "llm"), app.get("route_prefix", "/"), dict(config.get("http_options") or {}), env)
+            env = {
+                str(key): str(value) for key, value in ((app.get("runtime_env") or {}).get("env_vars") or {}).items()
+            }
+            read = cls(
+                dict(app["args"]),
+                app.get("name", "llm"),
+                app.get("route_prefix", "/"),
+                dict(config.get("http_options") or {}),
+                env,
+            )
         except (KeyError, TypeError, ValueError, AttributeError):
             raise ConfigError(
                 f"{path} needs `applications` with one entry, which has `import_path: {IMPORT_PATH}` and `args`."
             ) from None
-        others = (config.keys() - TOP_KEYS) | (app.keys() - APPLICATION_KEYS) | ((app.get("runtime_env") or {}).keys() - {"env_vars"})
+        others = (
+            (config.keys() - TOP_KEYS)
+            | (app.keys() - APPLICATION_KEYS)
+            | ((app.get("runtime_env") or {}).keys() - {"env_vars"})
+        )
         if others:
-            raise ConfigError(f"kvferry can't apply `{min(map(str, others))}` in {path}. Remove it, or use Ray's `serve run`.")
+            raise ConfigError(
+                f"kvferry can't apply `{min(map(str, others))}` in {path}. Remove it, or use Ray's `serve run`."
+            )
         return read
 
     def override(self, engine: dict[str, Any], pool: dict[str, Any]) -> None:
         """Flags win over the file, in every pool."""
         shared, pools = self.args.get("engine") or {}, self.args.get("pools") or {"main": {}}
-        if not all(isinstance(part, dict) for part in (shared, pools)) or not all(isinstance(p or {}, dict) for p in pools.values()):
+        if not all(isinstance(part, dict) for part in (shared, pools)) or not all(
+            isinstance(p or {}, dict) for p in pools.values()
+        ):
             return  # validation will say what is wrong
         sizes = {"kv_cache_size", "num_kv_blocks"}
         replaced = engine.keys() | (sizes if engine.keys() & sizes else set())
@@ -58,4 +74,7 @@ class ServeFile:
         def without(given: dict[str, Any] | None) -> dict[str, Any]:
             return {key: value for key, value in (given or {}).items() if key not in replaced}
 
-        self.args |= {"engine": without(shared) | engine, "pools": {name: without(own) | pool for name, own in pools.items()}}
+        self.args |= {
+            "engine": without(shared) | engine,
+            "pools": {name: without(own) | pool for name, own in pools.items()},
+        }

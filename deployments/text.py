@@ -36,7 +36,9 @@ class TokenizerDeployment:
 
     async def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]] | InvalidRequest:
         try:
-            return await _sized(sum(map(len, texts)), lambda: [self._encode(text, add_special_tokens) for text in texts])
+            return await _sized(
+                sum(map(len, texts)), lambda: [self._encode(text, add_special_tokens) for text in texts]
+            )
         except InvalidRequest as error:
             return error
 
@@ -59,7 +61,7 @@ class TokenizerDeployment:
 
 
 class DetokenizerDeployment:
-    def __init__(self, source: ModelSource, engines: Mapping[str, DeploymentHandle]) -> None:
+    def __init__(self, source: ModelSource, engines: Mapping[str, DeploymentHandle[Any]]) -> None:
         log_to_stderr()
         self._tokenizer, self._engines = Tokenizer(source), engines
 
@@ -70,15 +72,19 @@ class DetokenizerDeployment:
         """Each one's text, and its first token's spelling."""
         tokenizer = self._tokenizer
         return await _sized(
-            sum(map(len, prompts)), lambda: [(tokenizer.decode(ids), tokenizer.spelling(ids[0]) if ids else b"") for ids in prompts]
+            sum(map(len, prompts)),
+            lambda: [(tokenizer.decode(ids), tokenizer.spelling(ids[0]) if ids else b"") for ids in prompts],
         )
 
-    async def stream(self, pool: str, replica: str, address: str, channel: str) -> AsyncIterator[list[TokenEvent | Moved]]:
+    async def stream(
+        self, pool: str, replica: str, address: str, channel: str
+    ) -> AsyncIterator[list[TokenEvent | Moved]]:
         """A channel's notices with their text. All its state lives here, and a new stream rebuilds it."""
         detokenizer = Detokenizer(self._tokenizer)
         for _ in range(FIND_ATTEMPTS):
             found = True
-            async for notices in self._engines[pool].options(stream=True).stream.remote(channel, replica=replica):
+            messages: Any = self._engines[pool].options(stream=True).stream.remote(channel, replica=replica)
+            async for notices in messages:
                 found = notices is not None
                 if passed := _add_text(detokenizer, notices or [], address):
                     yield passed

@@ -44,7 +44,9 @@ def local_link(manager: CacheManager) -> Link:
 class Engine:
     """One thread at a time may use it."""
 
-    def __init__(self, scheduler: Scheduler, executor: Executor, link: Link, shipping: Shipping, max_model_len: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler, executor: Executor, link: Link, shipping: Shipping, max_model_len: int
+    ) -> None:
         self.scheduler, self.executor, self.shipping, self.max_model_len = scheduler, executor, shipping, max_model_len
         self._link = link
         self._answer: Future[Grant | None] | None = None

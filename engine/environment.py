@@ -17,7 +17,7 @@ def warn_of_mistyped_variables() -> None:
 
 
 def _within_edits(first: str, second: str, edits: int) -> bool:
-    common = len(os.path.commonprefix([first, second]))
+    common = len(os.path.commonprefix([first, second]))  # noqa: RUF071 - by character is what we want
     first, second = first[common:], second[common:]
     if not (first and second and edits):
         return max(len(first), len(second)) <= edits

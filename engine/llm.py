@@ -73,7 +73,9 @@ class LLM:
         params = sampling_params or SamplingParams()
         each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
         if len(each) != len(prompts):
-            raise InvalidRequest(f"There are {len(prompts)} prompts but {len(each)} SamplingParams. Give one, or one each.")
+            raise InvalidRequest(
+                f"There are {len(prompts)} prompts but {len(each)} SamplingParams. Give one, or one each."
+            )
         prepared = [self._prepare(prompt, params) for prompt, params in zip(prompts, each, strict=True)]
         with self._lock, tqdm(total=len(prepared), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
             self._run([request for request, _ in prepared], {request.id: out for request, out in prepared}, progress)
@@ -89,13 +91,18 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **template_options: bool,
     ) -> list[RequestOutput]:
-        """Reply to one conversation, or to each of a list. Also takes `add_generation_prompt` and `continue_final_message`."""
+        """Reply to one conversation, or to each of a list.
+
+        The other keywords are `add_generation_prompt` and `continue_final_message`.
+        """
         tokenizer = self._need_tokenizer()
         several = bool(messages) and isinstance(messages[0], list | tuple)
         conversations: Sequence[Any] = messages if several else [messages]
         options = {**(chat_template_kwargs or {}), **template_options}
         texts = [tokenizer.render(conversation, chat_template, **options) for conversation in conversations]
-        prompts = [{"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)} for text in texts]
+        prompts = [
+            {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)} for text in texts
+        ]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def close(self) -> None:
@@ -110,11 +117,13 @@ class LLM:
 
     def _need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
-            raise InvalidRequest("Text and stop strings need the tokenizer. Use token ids, or drop skip_tokenizer_init.")
+            raise InvalidRequest(
+                "Text and stop strings need the tokenizer. Use token ids, or drop skip_tokenizer_init."
+            )
         return self.tokenizer
 
     def _prepare(self, prompt: Prompt, params: SamplingParams) -> tuple[Request, RequestOutput]:
-        given = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        given: Mapping[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(given, Mapping) or not given.keys() & {"prompt", "prompt_token_ids"}:
             raise InvalidRequest('A prompt is a string or {"prompt_token_ids": [...]}.', "prompt")
         if params.stop:

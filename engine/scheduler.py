@@ -142,7 +142,9 @@ class Scheduler:
                 break
             end = self.lease.extend(sequence, min(len(sequence.tokens), sequence.planned + budget))
             if sequence.warming:
-                step.entries.append(Entry(sequence, sequence.stint, sequence.planned, sequence.planned, slice(0), slice(0)))
+                step.entries.append(
+                    Entry(sequence, sequence.stint, sequence.planned, sequence.planned, slice(0), slice(0))
+                )
             elif end > sequence.planned:  # or else it sits this step out
                 self._enter(step, sequence, end)
         step.plan.copies, self.lease.copies = self.lease.copies, []

@@ -39,25 +39,25 @@ class EngineSettings(Settings):
     """Where the model runs. `auto` takes a GPU if there is one."""
     dtype: Precision = "auto"
     """The weights' type; `half` and `float` work too. `auto` keeps the checkpoint's."""
-    max_model_len: int | None = Field(None, ge=2)
+    max_model_len: int | None = Field(default=None, ge=2)
     """Most tokens in a prompt and its reply. Default: the model's context, or less if the KV cache is smaller."""
-    max_num_seqs: int = Field(256, ge=1)
+    max_num_seqs: int = Field(default=256, ge=1)
     """Most sequences in a step."""
-    max_num_batched_tokens: int = Field(512, ge=1)
+    max_num_batched_tokens: int = Field(default=512, ge=1)
     """Most tokens in a step. Longer prompts are computed in chunks."""
-    block_size: int = Field(16, ge=16, multiple_of=16)
+    block_size: int = Field(default=16, ge=16, multiple_of=16)
     """Tokens in a KV block."""
-    tensor_parallel_size: int = Field(1, ge=1)
+    tensor_parallel_size: int = Field(default=1, ge=1)
     """How many ranks share the model."""
     enable_prefix_caching: bool = True
     """Reuse the KV of prompts' common beginnings."""
     kv_cache_size: Size | None = None
     """KV memory of each rank. Default: 4GiB on a CPU, and what `gpu_memory_utilization` leaves on a GPU."""
-    num_kv_blocks: int | None = Field(None, ge=1)
+    num_kv_blocks: int | None = Field(default=None, ge=1)
     """The KV cache's size in blocks, in place of `kv_cache_size`."""
     swap_space: Size = 4 * GIB
     """Host memory of each rank for preempted sequences. Those that don't fit are recomputed."""
-    gpu_memory_utilization: float = Field(0.9, gt=0, le=1)
+    gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
     """The share of each GPU's memory for weights, activations and KV."""
     kv_cache_dtype: Precision = "auto"
     """The type of cached keys and values. `auto` follows `dtype`."""
@@ -65,13 +65,13 @@ class EngineSettings(Settings):
     """`cpu` is the fast path; `reference` is plain PyTorch."""
     enforce_eager: bool = False
     """Call each operation from Python, not a recorded step. For debugging."""
-    threads: int | None = Field(None, ge=1)
+    threads: int | None = Field(default=None, ge=1)
     """CPU threads of each rank. Default: the usable cores, shared among the ranks."""
     load_format: Literal["auto", "dummy"] = "auto"
     """`dummy` makes random weights, and downloads none."""
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
-    seed: int | None = Field(None, ge=0, lt=2**63)
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
     """Seeds dummy weights, and the requests that bring no seed."""
 
     @field_validator("dtype", "kv_cache_dtype", mode="before")

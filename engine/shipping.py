@@ -15,7 +15,9 @@ from kvferry.kernels.portable import NO_KEY, BadUnit, Unit
 
 
 class Shipping:
-    def __init__(self, executor: Executor, layout: CacheLayout, shape: KVShape, heads: list[range], identity: bytes) -> None:
+    def __init__(
+        self, executor: Executor, layout: CacheLayout, shape: KVShape, heads: list[range], identity: bytes
+    ) -> None:
         """`shape` has all the model's KV heads, and `heads` are each rank's."""
         self._executor, self.layout, self._shape, self.identity = executor, layout, shape, identity
         # Several ranks may hold the same head.
@@ -27,7 +29,9 @@ class Shipping:
         if not place:
             return []
         parts = self._executor.call("export", list(place))
-        blocks = torch.from_numpy(np.concatenate([parts[rank] for rank in self._owners], axis=4)).view(self._shape.dtype)
+        blocks = torch.from_numpy(np.concatenate([parts[rank] for rank in self._owners], axis=4)).view(
+            self._shape.dtype
+        )
         return [
             Unit(self.identity, key, group, blocks[place[block]].narrow(2, offset * KEY_TOKENS, KEY_TOKENS))
             for group, key, block, offset in wanted
@@ -38,7 +42,9 @@ class Shipping:
         layout, end = self.layout, sequence.computed
         numbers = layout.all_units(0, end)
         places = [(group, *divmod(unit, layout.units_per_block)) for group, unit in numbers]
-        units = self.export([Wanted(group, NO_KEY, sequence.tables[group][place], offset) for group, place, offset in places])
+        units = self.export(
+            [Wanted(group, NO_KEY, sequence.tables[group][place], offset) for group, place, offset in places]
+        )
         return [
             Unit(unit.model, unit.key, unit.group, unit.data[:, :, : end - number * KEY_TOKENS])
             for unit, (_, number) in zip(units, numbers, strict=True)

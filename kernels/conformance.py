@@ -149,7 +149,9 @@ def check_rotate_and_cache(trial: Trial) -> None:
     norms = [Norm(trial.random(case.head_dim), 1e-6) for _ in range(2)]
     plain = AttentionLayer(1, 1, case.heads, 1.0)
     full = replace(plain, rotary=rotary, query_norm=norms[0], key_norm=norms[1])
-    given = replace(full, rotary=rotary.to(device), query_norm=trial.give_norm(norms[0]), key_norm=trial.give_norm(norms[1]))
+    given = replace(
+        full, rotary=rotary.to(device), query_norm=trial.give_norm(norms[0]), key_norm=trial.give_norm(norms[1])
+    )
     for our_layer, their_layer in ((plain, plain), (given, full)):
         ours, theirs = trial.stores()
         qkv = trial.random(batch.rows, (case.heads + 2 * case.kv_heads) * case.head_dim)

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kvferry.kernels.operands import UNIT
-
 FORMAT_VERSION = 1
 MAGIC = b"KVFU"
 # A dtype's place here is its number in stored units: add to the end only.
@@ -50,7 +48,9 @@ class Unit:
     def to_bytes(self) -> bytes:
         layers, _, tokens, heads, dim = self.data.shape
         encoding = ENCODINGS.index(self.data.dtype)
-        body = HEADER.pack(MAGIC, FORMAT_VERSION, encoding, tokens, self.model, self.key, self.group, layers, heads, dim)
+        body = HEADER.pack(
+            MAGIC, FORMAT_VERSION, encoding, tokens, self.model, self.key, self.group, layers, heads, dim
+        )
         for tensor in (self.data, self.scales):
             if tensor is not None:
                 body += tensor.contiguous().view(torch.uint8).numpy().tobytes()
@@ -73,4 +73,6 @@ class Unit:
         data = torch.frombuffer(bytearray(body[HEADER.size : end]), dtype=ENCODINGS[encoding]).view(size)
         if data.dtype != torch.int8:
             return cls(model, key, group, data)
-        return cls(model, key, group, data, torch.frombuffer(bytearray(body[end:]), dtype=torch.float32).view(*size[:4], 1))
+        return cls(
+            model, key, group, data, torch.frombuffer(bytearray(body[end:]), dtype=torch.float32).view(*size[:4], 1)
+        )

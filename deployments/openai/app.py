@@ -36,7 +36,9 @@ def create_app(gateway: Gateway) -> FastAPI:
 
     def check_model(body: Body) -> None:
         if body.model and body.model not in (model, gateway.settings.model):
-            raise InvalidRequest(f"There is no model '{body.model[:200]}' here. Use '{model}'.", "model", "model_not_found")
+            raise InvalidRequest(
+                f"There is no model '{body.model[:200]}' here. Use '{model}'.", "model", "model_not_found"
+            )
 
     async def answer(body: GenerationBody, requests: list[Request], reply: Reply) -> Response:
         if body.stream:
@@ -100,7 +102,9 @@ def create_app(gateway: Gateway) -> FastAPI:
     async def health() -> Response:
         """200 when a request can be served, or queued for a pool that is scaled to zero. Otherwise 503."""
         problems = await gateway.problems()
-        return json_response({"status": "unavailable", "problems": problems} if problems else {"status": "ok"}, 503 if problems else 200)
+        return json_response(
+            {"status": "unavailable", "problems": problems} if problems else {"status": "ok"}, 503 if problems else 200
+        )
 
     @app.get("/version")
     async def get_version() -> Json:
@@ -115,13 +119,17 @@ def create_app(gateway: Gateway) -> FastAPI:
     async def drain(replica: str) -> Json:
         """Move the replica's streams away, and retire it."""
         if not await gateway.drain(replica):
-            raise InvalidRequest(f"There is no replica '{replica}'. GET /v1/cluster lists them.", "id", "replica_not_found")
+            raise InvalidRequest(
+                f"There is no replica '{replica}'. GET /v1/cluster lists them.", "id", "replica_not_found"
+            )
         return {"id": replica, "state": "draining"}
 
     return app
 
 
-async def _server_events(gateway: Gateway, requests: list[Request], reply: Reply, options: StreamOptions) -> AsyncIterator[str]:
+async def _server_events(
+    gateway: Gateway, requests: list[Request], reply: Reply, options: StreamOptions
+) -> AsyncIterator[str]:
     """A server-sent event for each token, and one write for all that arrived together."""
 
     def line(data: Any) -> str:

@@ -46,7 +46,9 @@ def _first_problem(error: RequestValidationError) -> InvalidRequest:
     if isinstance(cause := problem.get("ctx", {}).get("error"), InvalidRequest):
         return cause
     if problem["type"] == "json_invalid":
-        return InvalidRequest(f"The body is not valid JSON: {cause} at character {problem['loc'][-1]}.", code="invalid_json")
+        return InvalidRequest(
+            f"The body is not valid JSON: {cause} at character {problem['loc'][-1]}.", code="invalid_json"
+        )
     place = problem["loc"][1:]
     if not place and problem["type"] == "missing":
         return InvalidRequest("The body is empty. Send a JSON object.", code="invalid_json")

@@ -36,7 +36,9 @@ class Reply(ABC):
         self._generated += len(event.token_ids)
         self._cached.setdefault(event.request_id, event.cached_tokens)
         index = self._number[event.request_id] * self._n + event.choice
-        ending = {"finish_reason": event.finish_reason} | ({"stop_reason": event.stop_reason} if event.finish_reason else {})
+        ending = {"finish_reason": event.finish_reason} | (
+            {"stop_reason": event.stop_reason} if event.finish_reason else {}
+        )
         return {"index": index, **self._content(index, event), **ending}
 
     def chunk(self, choices: list[Json], **more: Any) -> Json:
@@ -88,7 +90,10 @@ class CompletionReply(Reply):
         tokens = [_spelled(event.spellings[position.token]) for position in positions]
         values: list[float | None] = [_finite(position.logprob) for position in positions]
         top: list[Json | None] = [
-            {_spelled(event.spellings[token]): _finite(value) for token, value in (*each.top, (each.token, each.logprob))}
+            {
+                _spelled(event.spellings[token]): _finite(value)
+                for token, value in (*each.top, (each.token, each.logprob))
+            }
             for each in positions
         ]
         lengths = [_characters(event.spellings[position.token]) for position in positions]
@@ -99,7 +104,10 @@ class CompletionReply(Reply):
         for length in lengths:
             offsets.append(self._offsets.get(index, 0))
             self._offsets[index] = offsets[-1] + length
-        return {"text": text, "logprobs": {"tokens": tokens, "token_logprobs": values, "top_logprobs": top, "text_offset": offsets}}
+        return {
+            "text": text,
+            "logprobs": {"tokens": tokens, "token_logprobs": values, "top_logprobs": top, "text_offset": offsets},
+        }
 
     def _join(self, pieces: list[Json]) -> Json:
         return {"text": "".join(piece["text"] for piece in pieces)}
@@ -117,7 +125,10 @@ class ChatReply(Reply):
             return entry(each.token, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top]}
 
         delta = {"role": "assistant", "content": event.text} if event.index == 0 else {"content": event.text}
-        return {"delta": delta, "logprobs": {"content": list(map(position, event.logprobs))} if event.logprobs else None}
+        return {
+            "delta": delta,
+            "logprobs": {"content": list(map(position, event.logprobs))} if event.logprobs else None,
+        }
 
     def _join(self, pieces: list[Json]) -> Json:
         return {"message": {"role": "assistant", "content": "".join(piece["delta"]["content"] for piece in pieces)}}

@@ -35,13 +35,15 @@ class Body(BaseModel):
     def _sort_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             raise ValueError("The body must be a JSON object, sent with Content-Type: application/json")
-        kept = {}
+        kept: dict[str, Any] = {}
         for key, value in given.items():
             if key in cls.model_fields:
                 kept |= {} if value is None else {key: value}
             elif value is not None and key not in cls.ignored and value not in cls.neutral.get(key, ()):
                 remedy = "Leave it out." if key in cls.neutral else suggestion(key[:100], cls.model_fields)
-                raise InvalidRequest(f"The field '{key[:100]}' is not supported. {remedy}", key[:100], "unsupported_parameter")
+                raise InvalidRequest(
+                    f"The field '{key[:100]}' is not supported. {remedy}", key[:100], "unsupported_parameter"
+                )
         return kept
 
 
@@ -72,20 +74,24 @@ class GenerationBody(Body):
     skip_special_tokens: bool | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    cache_salt: str | None = Field(None, description="Requests share cached prefixes only with those of the same salt.")
+    cache_salt: str | None = Field(
+        default=None, description="Requests share cached prefixes only with those of the same salt."
+    )
 
     def sampling(self, **settled: Any) -> SamplingParams:
         shared = GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys() & self.model_fields_set
         try:
             return SamplingParams(**{name: getattr(self, name) for name in shared} | settled)
         except ValidationError as error:
-            raise InvalidRequest(explain(error.errors()), next(map(str, error.errors()[0]["loc"]), "min_tokens")) from None
+            raise InvalidRequest(
+                explain(error.errors()), next(map(str, error.errors()[0]["loc"]), "min_tokens")
+            ) from None
 
 
 class CompletionBody(GenerationBody):
     prompt: str | list[str] | TokenIds | list[TokenIds]
     echo: bool = False
-    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
     add_special_tokens: bool = True
 
     @field_validator("prompt", mode="wrap")
@@ -99,7 +105,9 @@ class CompletionBody(GenerationBody):
         if not prompt or (several and not all(prompt)):
             raise ValueError("It is empty. Give some text, or at least one token")
         if several and len(prompt) > MOST_PROMPTS:
-            raise ValueError(f"There are {len(prompt)} prompts, above the limit of {MOST_PROMPTS}. Send several requests")
+            raise ValueError(
+                f"There are {len(prompt)} prompts, above the limit of {MOST_PROMPTS}. Send several requests"
+            )
         return prompt
 
     @property
@@ -139,9 +147,9 @@ class Conversation(BaseModel):
 
 class ChatBody(GenerationBody, Conversation):
     messages: Annotated[list[ChatMessage], Field(min_length=1)]
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
 
     @model_validator(mode="after")
     def _settle(self) -> Self:

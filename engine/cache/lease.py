@@ -89,7 +89,9 @@ class Lease:
         layout, before, sequence.computed = self.layout, sequence.computed, computed
         full = computed // layout.block_size
         if sequence.keys and full > sequence.published:
-            keys = sequence.keys.between(sequence.tokens, sequence.published * layout.block_size, full * layout.block_size)
+            keys = sequence.keys.between(
+                sequence.tokens, sequence.published * layout.block_size, full * layout.block_size
+            )
             self._changes.append(Filled(sequence.id, sequence.published, keys, sequence.whole_from))
             sequence.published, self._filled = full, True
         dropped = False

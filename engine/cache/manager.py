@@ -132,7 +132,9 @@ class CacheManager:
         units = layout.all_units(start, end)
         if isinstance(source, Tier):
             member.loans[ask.sequence] = Loan(None, [])
-            return Fetch(ask.sequence, source.address, None, start, end, [Wanted(g, ask.keys[unit]) for g, unit in units])
+            return Fetch(
+                ask.sequence, source.address, None, start, end, [Wanted(g, ask.keys[unit]) for g, unit in units]
+            )
         wanted = [source.tables.locate(group, ask.keys, unit) for group, unit in units]
         source.tables.lent += 1
         member.loans[ask.sequence] = Loan(source.tables, [source.tables.device.retain(each.block) for each in wanted])

@@ -23,7 +23,9 @@ def longest_prefix(layout: CacheLayout, keys: list[bytes], index: Container[Name
         length += 1
     while length > known // piece:
         window = (
-            (group, place) for group in windowed for place in range(layout.oldest_seen(group, length * piece) // piece, length)
+            (group, place)
+            for group in windowed
+            for place in range(layout.oldest_seen(group, length * piece) // piece, length)
         )
         gap = next((place for group, place in window if (group, names[place]) not in index), None)
         if gap is None:

@@ -109,10 +109,11 @@ class ReplicaTables:
         for block in found.values():  # first, so that no allocation evicts them
             self.device.retain(block)
         tables = [[HOLE] * layout.first_live(group, computed) for group in range(len(layout.windows))]
-        imports = []
+        imports: list[tuple[int, int]] = []
         for group, place in places:
-            block = found.get((group, place))
-            if block is None:
+            if (group, place) in found:
+                block = found[group, place]
+            else:
                 block = self.device.allocate()
                 if place < layout.blocks_for(computed) and swapped:
                     self._order(Copy("swap_in", swapped.tables[group][place], block), grant, self.swap, self.device)
@@ -128,9 +129,15 @@ class ReplicaTables:
     def _find(self, ask: Ask, computed: int) -> tuple[list[tuple[int, int]], dict[tuple[int, int], int]]:
         """The groups and places of a new sequence's blocks, and those that the prefix cache has."""
         layout = self.layout
-        places = [(group, place) for group in range(len(layout.windows)) for place in self._places(group, computed, ask)]
+        places = [
+            (group, place) for group in range(len(layout.windows)) for place in self._places(group, computed, ask)
+        ]
         names = ask.keys[layout.units_per_block - 1 : computed // KEY_TOKENS : layout.units_per_block]
-        looked_up = (((group, place), self.device.index.get((group, names[place]))) for group, place in places if place < len(names))
+        looked_up = (
+            ((group, place), self.device.index.get((group, names[place])))
+            for group, place in places
+            if place < len(names)
+        )
         return places, {where: block for where, block in looked_up if block is not None}
 
     def _apply(self, change: Change, grant: Grant) -> None:

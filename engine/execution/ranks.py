@@ -50,7 +50,9 @@ def meeting(hosts: Sequence[str], gpus: Sequence[int], address: str, port: int) 
     path = Path(folder) / f"kvferry-{uuid.uuid4().hex}"
     try:
         yield [
-            Rendezvous(rank, len(hosts), hosts[:rank].count(host), hosts.count(host), gpus[rank], address, port, str(path))
+            Rendezvous(
+                rank, len(hosts), hosts[:rank].count(host), hosts.count(host), gpus[rank], address, port, str(path)
+            )
             for rank, host in enumerate(hosts)
         ]
     finally:

@@ -54,7 +54,7 @@ class Runner:
         if not plan.chunks:
             return outcome
         hidden = self._forward(_batch(plan.chunks))
-        rows = sorted({each.row for each in (*plan.picks, *plan.scores)})
+        rows = sorted({pick.row for pick in plan.picks} | {score.row for score in plan.scores})
         for start in range(0, len(rows), HEAD_ROWS):
             wanted = rows[start : start + HEAD_ROWS]
             logits = self._decoder.logits(_select(hidden, wanted))

@@ -52,11 +52,21 @@ def size_cache(blueprint: Blueprint, default_bytes: int, quiet: bool = False) ->
     fits = bisect.bisect_right(range(1, wanted + 1), layout.num_blocks, key=layout.peak_blocks)
     if fits < wanted:
         blocks = layout.peak_blocks(wanted)
-        remedy = f"num_kv_blocks to {blocks:,}" if settings.num_kv_blocks else f"kv_cache_size to {format_size(blocks * block_bytes)}"
+        remedy = (
+            f"num_kv_blocks to {blocks:,}"
+            if settings.num_kv_blocks
+            else f"kv_cache_size to {format_size(blocks * block_bytes)}"
+        )
         if settings.max_model_len or not fits:
             raise ConfigError(
-                f"The KV cache holds {fits:,} tokens but max_model_len is {wanted:,}. Raise {remedy} or lower max_model_len."
+                f"The KV cache holds {fits:,} tokens but max_model_len is {wanted:,}. "
+                f"Raise {remedy} or lower max_model_len."
             )
         if not quiet:
-            logger.warning("The KV cache limits the context to %s tokens. For the model's %s, raise %s.", f"{fits:,}", f"{wanted:,}", remedy)
+            logger.warning(
+                "The KV cache limits the context to %s tokens. For the model's %s, raise %s.",
+                f"{fits:,}",
+                f"{wanted:,}",
+                remedy,
+            )
     return layout, fits

@@ -56,7 +56,9 @@ class Blueprint:
         return [Shard.of(self.spec, rank, ranks) for rank in range(ranks)]
 
     def kv_shape(self, shard: Shard) -> KVShape:
-        return KVShape(self.groups.size, self.settings.block_size, len(shard.kv_heads), self.spec.head_dim, self.kv_dtype)
+        return KVShape(
+            self.groups.size, self.settings.block_size, len(shard.kv_heads), self.spec.head_dim, self.kv_dtype
+        )
 
     @property
     def block_bytes(self) -> int:

@@ -55,7 +55,7 @@ class SafetensorsFile:
         with self._path.open("rb", buffering=0) as file:
             for row, run in zip(rows, runs, strict=False):
                 offset = self._start + entry["data_offsets"][0] + (row * width + columns.start) * dtype.itemsize
-                if os.preadv(file.fileno(), [run], offset) < len(run):
+                if os.preadv(file.fileno(), [run.data], offset) < len(run):
                     raise _damaged(self._path, f"{name} is cut short")
         return result if len(shape) > 1 else result[:, 0]
 

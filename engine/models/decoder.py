@@ -46,7 +46,12 @@ class Decoder:
                 key_norm=norms.get(f"{n}.key_norm"),
             )
             first, second = (
-                Half(norms[f"{n}.{norm}"], matrices[f"{n}.{widen}"], matrices[f"{n}.{narrow}"], norms.get(f"{n}.{narrow}_norm"))
+                Half(
+                    norms[f"{n}.{norm}"],
+                    matrices[f"{n}.{widen}"],
+                    matrices[f"{n}.{narrow}"],
+                    norms.get(f"{n}.{narrow}_norm"),
+                )
                 for norm, widen, narrow in (("attention_norm", "qkv", "output"), ("mlp_norm", "up", "down"))
             )
             self._layers.append((first, attention, second))
@@ -71,7 +76,9 @@ class Decoder:
         logits = self.backend.linear(hidden, head, soft_cap=self.spec.logit_cap)
         if self._sharded:
             own = self._vocabulary
-            logits = self.backend.all_reduce(torch.nn.functional.pad(logits, (own.start, self.spec.vocab_size - own.stop)))
+            logits = self.backend.all_reduce(
+                torch.nn.functional.pad(logits, (own.start, self.spec.vocab_size - own.stop))
+            )
         return logits.float()
 
     def _embed(self, batch: Batch) -> Tensor:
@@ -82,7 +89,9 @@ class Decoder:
         if "project_in" in matrices:
             x = backend.linear(x, matrices["project_in"])
         if "positions" in matrices:
-            x = backend.embed(matrices["positions"], batch, by_position=True, offset=self.spec.position_offset, add_to=x)
+            x = backend.embed(
+                matrices["positions"], batch, by_position=True, offset=self.spec.position_offset, add_to=x
+            )
         return x
 
     def _enter(self, x: Tensor, half: Half) -> Tensor:

@@ -21,12 +21,16 @@ class LayerGroups:
         def padding(size: int) -> int:
             return sum(-len(layers) % size for layers in kinds.values())
 
-        allowed = (size for size in range(1, max(map(len, kinds.values())) + 1) if padding(size) <= MOST_PADDING * len(windows))
+        allowed = (
+            size for size in range(1, max(map(len, kinds.values())) + 1) if padding(size) <= MOST_PADDING * len(windows)
+        )
         size = max(allowed)
         groups = [
             (window, layers[start : start + size])
             for window, layers in kinds.items()
             for start in range(0, len(layers), size)
         ]
-        places = {layer: (group, index) for group, (_, layers) in enumerate(groups) for index, layer in enumerate(layers)}
+        places = {
+            layer: (group, index) for group, (_, layers) in enumerate(groups) for index, layer in enumerate(layers)
+        }
         return cls(size, tuple(window for window, _ in groups), tuple(places[layer] for layer in range(len(windows))))

@@ -33,7 +33,9 @@ def _shapes_on_hub(source: ModelSource) -> Shapes | None:
     try:
         metadata = huggingface_hub.get_safetensors_metadata(source.model, revision=source.folder().name)
     except errors.RemoteEntryNotFoundError as error:
-        raise ConfigError(f"'{source.model}' lacks a shard that its index lists ({error}). Use another revision.") from None
+        raise ConfigError(
+            f"'{source.model}' lacks a shard that its index lists ({error}). Use another revision."
+        ) from None
     except Exception as error:  # a .bin checkpoint, or a mirror without range requests
         logger.debug("Can't read the tensors' shapes from the hub: %s", error)
         return None

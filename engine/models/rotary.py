@@ -36,14 +36,18 @@ class Rotary:
             return cls(theta, kind, factor, original, given["low_freq_factor"], given["high_freq_factor"])
         if kind == "yarn":
             turns = given.get("beta_slow") or 1, given.get("beta_fast") or 32
-            return cls(theta, kind, factor, original, *turns, _yarn_magnitude(given, factor), given.get("truncate", True))
+            return cls(
+                theta, kind, factor, original, *turns, _yarn_magnitude(given, factor), given.get("truncate", True)
+            )
         return cls(theta, kind, factor, original) if kind == "linear" else cls(theta)
 
     def table(self, dim: int, positions: int) -> Tensor:
         """[position, cos|sin, dim / 2], in float32 throughout: models were trained with its rounding."""
         periods = self.theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
         plain, kept = 1.0 / periods, self._share_kept(1.0 / periods, dim)
-        angles = torch.outer(torch.arange(positions, dtype=torch.float32), plain * kept + plain / self.factor * (1 - kept))
+        angles = torch.outer(
+            torch.arange(positions, dtype=torch.float32), plain * kept + plain / self.factor * (1 - kept)
+        )
         return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(self.magnitude)
 
     def _share_kept(self, frequencies: Tensor, dim: int) -> Tensor:
@@ -65,5 +69,7 @@ class Rotary:
 def _yarn_magnitude(given: dict[str, Any], factor: float) -> float:
     growth = 0.1 * math.log(max(factor, 1))
     if given.get("mscale") and given.get("mscale_all_dim"):
-        return float(given.get("attention_factor", (1 + growth * given["mscale"]) / (1 + growth * given["mscale_all_dim"])))
+        return float(
+            given.get("attention_factor", (1 + growth * given["mscale"]) / (1 + growth * given["mscale_all_dim"]))
+        )
     return float(given.get("attention_factor", 1 + growth))

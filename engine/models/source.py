@@ -9,7 +9,7 @@ from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from kvferry.engine.errors import ConfigError
 
@@ -39,7 +39,11 @@ class ModelSource:
             folder = Path(huggingface_hub.hf_hub_download(self.model, "config.json", revision=self.revision)).parent
             with suppress(errors.LocalEntryNotFoundError):  # offline, with part of the files: it may be enough
                 huggingface_hub.snapshot_download(
-                    self.model, revision=folder.name, allow_patterns=SMALL_FILES, ignore_patterns="*/*", tqdm_class=_Quiet
+                    self.model,
+                    revision=folder.name,
+                    allow_patterns=SMALL_FILES,
+                    ignore_patterns="*/*",
+                    tqdm_class=_Quiet,
                 )
         return folder
 
@@ -91,7 +95,8 @@ class ModelSource:
 
 class _Quiet(tqdm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
 
 
 def read_json(path: Path) -> dict[str, Any]:

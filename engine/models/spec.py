@@ -48,7 +48,7 @@ class ModelSpec:
     activation: Activation
     norm_eps: float
     tied_head: bool
-    names: Names = Names()  # noqa: RUF009 - frozen
+    names: Names = Names()
     attention_scale: float | None = None  # by default 1 / sqrt(head_dim)
     attention_cap: float | None = None
     logit_cap: float | None = None

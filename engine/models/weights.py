@@ -110,9 +110,15 @@ class WeightMap:
                 (names.value, spec.kv_heads, shard.kv_heads, spec.heads + spec.kv_heads),
             )
         ]
-        up = [split_outputs(module, spec.mlp_size, shard.mlp, spec.mlp_bias) for module in (names.gate, names.up) if module]
+        up = [
+            split_outputs(module, spec.mlp_size, shard.mlp, spec.mlp_bias)
+            for module in (names.gate, names.up)
+            if module
+        ]
         self._add(f"{layer}.qkv", *qkv)
-        self._add(f"{layer}.output", split_inputs(names.output, spec.heads * dim, channels(shard.heads), spec.output_bias))
+        self._add(
+            f"{layer}.output", split_inputs(names.output, spec.heads * dim, channels(shard.heads), spec.output_bias)
+        )
         self._add(f"{layer}.up", *up, gated=names.gate is not None)
         self._add(f"{layer}.down", split_inputs(names.down, spec.mlp_size, shard.mlp, spec.mlp_bias))
         for key in ("attention_norm", "output_norm", "mlp_norm", "down_norm", "query_norm", "key_norm"):

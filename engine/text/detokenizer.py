@@ -94,7 +94,9 @@ class Detokenizer:
         self._streams: dict[str, dict[int, TextStream]] = {}
 
     def open(self, request: Request) -> None:
-        self._streams[request.id] = {choice: TextStream(self._vocabulary, request, choice) for choice in request.choices}
+        self._streams[request.id] = {
+            choice: TextStream(self._vocabulary, request, choice) for choice in request.choices
+        }
 
     def close(self, request_id: str) -> None:
         self._streams.pop(request_id, None)
@@ -110,7 +112,11 @@ class Detokenizer:
         if repeated := stream.tokens - event.index:
             if repeated >= len(event.token_ids):
                 return None
-            event.index, event.token_ids, event.logprobs = stream.tokens, event.token_ids[repeated:], event.logprobs[repeated:]
+            event.index, event.token_ids, event.logprobs = (
+                stream.tokens,
+                event.token_ids[repeated:],
+                event.logprobs[repeated:],
+            )
         for count, token in enumerate(event.token_ids, start=1):
             text, stop = stream.add(token)
             event.text += text

@@ -29,7 +29,9 @@ class Tokenizer:
                 raise FileNotFoundError("it has no tokenizer.json, tokenizer.model or vocab.json")
             self._tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # each tokenizer library has error types of its own
-            raise ConfigError(f"Can't load the tokenizer of '{source.model}': {error}. Add its files to the model.") from None
+            raise ConfigError(
+                f"Can't load the tokenizer of '{source.model}': {error}. Add its files to the model."
+            ) from None
         self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
         self._chat_template = chat_template
         self._size = len(self._tokenizer)
@@ -48,14 +50,18 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise InvalidRequest(f"The text has a lone surrogate at character {error.start}. Send valid Unicode.", "prompt") from None
+            raise InvalidRequest(
+                f"The text has a lone surrogate at character {error.start}. Send valid Unicode.", "prompt"
+            ) from None
         return list(self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
     def render(self, messages: Sequence[Message], chat_template: str | None = None, **options: Any) -> str:
         """Apply the chat template. Encode the result without special tokens: the template writes its own."""
         template = chat_template or self._chat_template
         if not (template or self._tokenizer.chat_template):
-            raise InvalidRequest("This model has no chat template. Send a plain prompt, or set chat_template.", "messages")
+            raise InvalidRequest(
+                "This model has no chat template. Send a plain prompt, or set chat_template.", "messages"
+            )
         if not messages:
             raise InvalidRequest("There are no messages. Give at least one.", "messages")
         plain = [_with_plain_content(message) for message in messages]
@@ -101,5 +107,7 @@ def _with_plain_content(message: Message) -> Message:
         return {**message, "content": content}
     parts = content if isinstance(content, list) else [content]
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
-        raise InvalidRequest("This model reads text only. Give content as a string, or as parts of type text.", "messages")
+        raise InvalidRequest(
+            "This model reads text only. Give content as a string, or as parts of type text.", "messages"
+        )
     return {**message, "content": "\n".join(part["text"] for part in parts)}

@@ -162,7 +162,9 @@ class _Attention:
 
     def _add(self, tile: Tile, scalars: Pointer, row_stride: int, stored: Pointer) -> None:
         lanes = self.code.lanes
-        tile.add(lambda row: scalars[row * row_stride], lambda n: numerics.widen((stored + n * lanes).load(), self.dtype))
+        tile.add(
+            lambda row: scalars[row * row_stride], lambda n: numerics.widen((stored + n * lanes).load(), self.dtype)
+        )
 
     def _prefetch(self, start: Pointer, elements: int) -> None:
         for offset in range(0, elements * self.dtype.itemsize, CACHE_LINE):

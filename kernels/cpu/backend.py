@@ -66,7 +66,15 @@ class CpuBackend(Backend):
         assert isinstance(table, PackedMatrix)
         y = self._result(batch.rows, table.inputs, add_to)
         arguments = rowwise.EmbedArguments[Argument](
-            table.data, y, table.panels, table.outputs, table.inputs, by_position, offset, float(scale), add_to is not None
+            table.data,
+            y,
+            table.panels,
+            table.outputs,
+            table.inputs,
+            by_position,
+            offset,
+            float(scale),
+            add_to is not None,
         )
         header = self._launcher.by_rows(rowwise.embed, table.dtype, per_item=rowwise.ROWS_PER_ITEM)
         self._launcher.launch(header, arguments, batch)
@@ -105,7 +113,9 @@ class CpuBackend(Backend):
             accumulate=add_to is not None,
         )
         variant = (matrix.dtype, activation, matrix.gated)
-        header = self._launcher.by_rows(linear.linear, *variant, per_item=block, repeats=matrix.panels // PANELS_PER_ITEM)
+        header = self._launcher.by_rows(
+            linear.linear, *variant, per_item=block, repeats=matrix.panels // PANELS_PER_ITEM
+        )
         self._launcher.launch(header, arguments, len(x))
         return y
 
@@ -113,7 +123,9 @@ class CpuBackend(Backend):
         assert isinstance(store, CpuStore)
         shape, query_norm, key_norm = store.shape, layer.query_norm, layer.key_norm
         queries = self._launcher.output(len(qkv), layer.heads * shape.head_dim)
-        norms = (query_norm.weight, key_norm.weight, float(key_norm.eps)) if query_norm and key_norm else (None, None, 0)
+        norms = (
+            (query_norm.weight, key_norm.weight, float(key_norm.eps)) if query_norm and key_norm else (None, None, 0)
+        )
         arguments = rowwise.RotateArguments[Argument](_checked(qkv), queries, layer.rotary, *norms)
         header = self._launcher.by_spans(rowwise.rotate_and_cache, shape.head_dim, shape.dtype, repeats=shape.kv_heads)
         self._launcher.launch(header, (*store.arguments(layer), *arguments), batch)
@@ -131,7 +143,9 @@ class CpuBackend(Backend):
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         records, tokens = np.array(draws, draw.DRAW_RECORD), np.empty(len(draws), np.int64)
-        arguments = draw.DrawArguments[Argument](_checked(logits), logits.shape[1], records.ctypes.data, tokens.ctypes.data)
+        arguments = draw.DrawArguments[Argument](
+            _checked(logits), logits.shape[1], records.ctypes.data, tokens.ctypes.data
+        )
         self._launcher.launch(self._launcher.by_rows(draw.draw, per_item=1), arguments, len(draws))
         return list(tokens.tolist())
 

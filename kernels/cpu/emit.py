@@ -83,7 +83,9 @@ class Value:
         while count > 1:
             count //= 2
             halves = (ir.VectorType(I32, count)(list(range(start, start + count))) for start in (0, count))
-            value = combine(*(Value(self.code, self.code.builder.shuffle_vector(value.ir, value.ir, h)) for h in halves))
+            value = combine(
+                *(Value(self.code, self.code.builder.shuffle_vector(value.ir, value.ir, h)) for h in halves)
+            )
         return value.lane(0)
 
 
@@ -130,7 +132,9 @@ class Pointer:
 
     def atomic(self, operation: str, operand: Value | int) -> Value:
         """`add` or `xchg`. Returns what was there before."""
-        return Value(self.code, self.code.builder.atomic_rmw(operation, self.ir, self.code.value(operand).ir, "seq_cst"))
+        return Value(
+            self.code, self.code.builder.atomic_rmw(operation, self.ir, self.code.value(operand).ir, "seq_cst")
+        )
 
 
 class Variable:
@@ -187,7 +191,9 @@ class Code:
 
     def lane_numbers(self, first: Value | int = 0) -> Value:
         """first, first + 1, ... as 32-bit integers."""
-        return Value(self, ir.VectorType(I32, self.lanes)(list(range(self.lanes)))) + self.value(first).cast("trunc", I32)
+        return Value(self, ir.VectorType(I32, self.lanes)(list(range(self.lanes)))) + self.value(first).cast(
+            "trunc", I32
+        )
 
     def select(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         options = self.matched(then, otherwise)

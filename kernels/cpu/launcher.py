@@ -70,7 +70,9 @@ class Launcher:
             spans = np.array([*cuts, over.rows], np.int32)
         given = (spans, over.token_ids, over.positions, over.sequence_of_row, over.tables)
         arrays = [np.ascontiguousarray(array, np.int32) for array in given]
-        step = Step._make((over.rows, len(spans) - 1, *(array.ctypes.data for array in arrays), *over.tables.shape[1:]))
+        step: Step[int] = Step._make(
+            (over.rows, len(spans) - 1, *(array.ctypes.data for array in arrays), *over.tables.shape[1:])
+        )
         self.pool.run(program, step, scratch_floats(int(over.positions.max()) + 1))
 
 

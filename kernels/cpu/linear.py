@@ -94,7 +94,9 @@ class _Product:
 
     def _panel(self, number: Value) -> Pointer:
         given = self.given
-        return given.weights.as_pointer(numerics.stored_as(self.dtype)) + panel_start(number, given.panels, given.inputs)
+        return given.weights.as_pointer(numerics.stored_as(self.dtype)) + panel_start(
+            number, given.panels, given.inputs
+        )
 
     def _multiply(self, tile: Tile, row: Value, panel: Value, fetched: Variable | None = None) -> None:
         """With `fetched`, the tile also fetches its share of the next item, so that memory is never idle."""

@@ -65,7 +65,9 @@ def embed(module: Any, target: Target, dtype: torch.dtype) -> None:
         inside = (wanted >= 0) & (wanted < given.entries)
         entry = code.select(inside, wanted, 0)
         place = entry % code.lanes * 2 + entry % panel // code.lanes if dtype == torch.bfloat16 else entry % panel
-        source = given.table.as_pointer(numerics.stored_as(dtype)) + (panel_start(entry // panel, given.panels, given.width) + place)
+        source = given.table.as_pointer(numerics.stored_as(dtype)) + (
+            panel_start(entry // panel, given.panels, given.width) + place
+        )
         y = given.y.as_pointer(F32) + row * given.width
         with code.loop(0, given.width) as column:
             stored = source[column * panel]
@@ -126,7 +128,9 @@ def rotate_and_cache(module: Any, target: Target, dim: int, dtype: torch.dtype) 
     code.finish()
 
 
-def _prepare_head(given: RotateArguments[Value], x: Pointer, y: Pointer, weight: Value, position: Value, dim: int) -> None:
+def _prepare_head(
+    given: RotateArguments[Value], x: Pointer, y: Pointer, weight: Value, position: Value, dim: int
+) -> None:
     code, half = x.code, dim // 2
     for at, mask in code.vectors(dim):
         (y + at).store((x + at).load(mask), mask)

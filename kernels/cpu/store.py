@@ -79,12 +79,17 @@ class Span:
         self.first_row, self.end_row = starts[span], starts[span + 1]
         self.positions = step.positions.as_pointer(I32)
         sequence = step.sequence_of_row.as_pointer(I32)[self.first_row]
-        self._table = step.tables.as_pointer(I32) + (self.layer.layer_group * step.sequences + sequence) * step.table_width
+        self._table = (
+            step.tables.as_pointer(I32) + (self.layer.layer_group * step.sequences + sequence) * step.table_width
+        )
         self._unit_size = UNIT * dim
-        self.keys: Pointer = self.layer.keys.as_pointer(numerics.stored_as(dtype)) + self.kv_head * self.layer.head_stride
+        self.keys: Pointer = (
+            self.layer.keys.as_pointer(numerics.stored_as(dtype)) + self.kv_head * self.layer.head_stride
+        )
         self.values = self.layer.values.as_pointer(numerics.stored_as(dtype)) + self.kv_head * self.layer.head_stride
 
     def offset(self, unit: Value) -> Value:
         """Where the sequence's `unit`th 16 tokens lie, from `keys` or `values`."""
         per_block = self.layer.units_per_block
-        return (self._table[unit // per_block] * per_block + unit % per_block) * self._unit_size
+        block: Value = self._table[unit // per_block]
+        return (block * per_block + unit % per_block) * self._unit_size

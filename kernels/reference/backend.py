@@ -101,7 +101,7 @@ class ReferenceBackend(Backend):
             angles = layer.rotary[torch.from_numpy(batch.positions).to(self.device)]
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
         store.write(layer.index, keys, values, batch.slots(layer.group, shape.block_size))
-        return queries.flatten(1).contiguous()
+        return torch.flatten(queries, 1).contiguous()
 
     def all_reduce(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         return self._collective.all_reduce(x, add_to) if self._collective else _deliver(x, add_to)

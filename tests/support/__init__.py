@@ -1,0 +1,1 @@
+"""Models, clusters and simulations that several tests share."""

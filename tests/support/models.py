@@ -1,0 +1,126 @@
+"""Real models, and tiny seeded ones of every family, with transformers as the judge."""
+
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+from kvferry.engine import SamplingParams
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM_360 = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GPT2 = "openai-community/gpt2"
+
+VOCABULARY = 301
+# No size is a multiple of a vector, and the heads don't divide by two.
+LLAMA = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 3,
+    "max_position_embeddings": 1024,
+}
+GEMMA = LLAMA | {"num_hidden_layers": 4, "head_dim": 16, "query_pre_attn_scalar": 5, "sliding_window": 8}
+STRETCHED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
+OPT = {"vocab_size": VOCABULARY, "hidden_size": 72, "ffn_dim": 100, "num_hidden_layers": 2, "num_attention_heads": 3}
+
+TINY = {
+    "llama": ("llama", LLAMA),
+    "llama-biased": ("llama", LLAMA | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama-linear": ("llama", LLAMA | {"rope_parameters": {"rope_type": "linear", "rope_theta": 100.0, "factor": 4.0}}),
+    "llama-llama3": (
+        "llama",
+        LLAMA
+        | {"rope_parameters": STRETCHED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}},
+    ),
+    "llama-yarn": (
+        "llama",
+        LLAMA | {"max_position_embeddings": 128, "rope_parameters": STRETCHED | {"rope_type": "yarn"}},
+    ),
+    "mistral": ("mistral", LLAMA | {"sliding_window": 21, "num_key_value_heads": 1}),
+    "qwen2": ("qwen2", LLAMA | {"use_sliding_window": True, "sliding_window": 19, "max_window_layers": 1}),
+    "qwen3": ("qwen3", LLAMA | {"head_dim": 24}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA | {"layer_types": ["sliding_attention"] * 3 + ["full_attention"]}),
+    "opt": ("opt", OPT),
+    "opt-350m": ("opt", OPT | {"do_layer_norm_before": False, "word_embed_proj_dim": 40}),
+    "gpt2": (
+        "gpt2",
+        {"vocab_size": VOCABULARY, "n_embd": 72, "n_layer": 2, "n_head": 3, "bos_token_id": 1, "eos_token_id": 2},
+    ),
+}
+
+_folder = tempfile.TemporaryDirectory(prefix="kvferry-models-")
+
+
+@functools.cache
+def downloaded(name):
+    """The folder of a hub model."""
+    return Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="*/*"))
+
+
+def random_model(name, seed=0, **changes):
+    """Its weights are large enough that every part of the arithmetic shows in the logits."""
+    model_type, settings = TINY[name]
+    config = transformers.AutoConfig.for_model(model_type, **settings | changes)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    generator = torch.Generator().manual_seed(seed)
+    for key, parameter in model.named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        is_scale = parameter.ndim == 1 and key.endswith("weight")
+        parameter.data = parameter.data + 0.2 * noise if is_scale else 0.15 * noise
+    return model
+
+
+@functools.cache
+def tiny(name, seed=0):
+    """The folder of a tiny model. It has no tokenizer."""
+    folder = Path(_folder.name, f"{name}-{seed}")
+    random_model(name, seed).save_pretrained(folder)
+    return folder
+
+
+@functools.cache
+def tiny_chat_model(name):
+    """The folder of a tiny model with a tokenizer of its own, which has a token for each byte."""
+    from support.tokenizers import byte_tokenizer
+
+    folder = shutil.copytree(tiny(name), Path(_folder.name, f"{name}-chat"))
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@functools.lru_cache(maxsize=1)
+def judge(folder):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    return load(folder, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+@torch.inference_mode()
+def expected_logprobs(model, tokens):
+    """[position, vocabulary]"""
+    return model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+
+
+def random_prompt(length, seed=0, vocabulary=VOCABULARY):
+    generator = torch.Generator().manual_seed(seed)
+    return {"prompt_token_ids": torch.randint(3, vocabulary, (length,), generator=generator).tolist()}
+
+
+def greedy(max_tokens, **more):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True, logprobs=5, **more)
+
+
+def largest_error(model, output):
+    """How far any logprob of the reply is from transformers', for the same tokens."""
+    reply = output.outputs[0]
+    expected = expected_logprobs(model, output.prompt_token_ids + reply.token_ids)[len(output.prompt_token_ids) - 1 :]
+    assert len(reply.logprobs) == len(reply.token_ids) > 0
+    pairs = zip(expected, reply.logprobs, strict=False)
+    return max(abs(float(row[token]) - entry.logprob) for row, entries in pairs for token, entry in entries.items())
