@@ -1,5 +1,6 @@
 """The cache manager as a Ray actor, and the client that finds it again after it dies."""
 
+import contextvars
 import os
 import threading
 import time
@@ -101,6 +102,7 @@ class NamedActor:
         self.name = name
         self._options = {"name": name, "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
         self._options |= {"num_cpus": 0, "max_restarts": -1, **options}
+        self._options["allow_out_of_order_execution"] = True  # or else one cancelled call blocks all later ones
         self._kind, self._arguments = kind, arguments
         self._actor: Any = None
 
@@ -118,7 +120,8 @@ class NamedActor:
                 self._actor = None
             answer.set_exception(error)
 
-        getattr(actor, method).remote(*arguments).future().add_done_callback(relay)
+        # In a fresh context: Ray would otherwise cancel the call along with the current request.
+        contextvars.Context().run(getattr(actor, method).remote, *arguments).future().add_done_callback(relay)
         return answer
 
 

@@ -52,7 +52,7 @@ class DiskTier:
         self._failing = False
         found = []
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV gives prompts away
+            self._make_folder()
             for entry in os.scandir(self.folder):
                 if match := FILE_NAME.fullmatch(entry.name):
                     found.append(
@@ -91,6 +91,7 @@ class DiskTier:
         evicted = self._make_room(len(unit))
         partial = self._path(name).with_suffix(f".{os.getpid()}.partial")
         try:
+            self._make_folder()  # again: deleting it is how people clear a cache
             if shutil.disk_usage(self.folder).free < len(unit) + DISK_RESERVE:
                 raise OSError(f"the disk has under {DISK_RESERVE >> 20}MiB free")
             partial.write_bytes(unit)
@@ -107,6 +108,9 @@ class DiskTier:
         self.size -= self.sizes.pop(name, 0)
         with contextlib.suppress(OSError):
             self._path(name).unlink()
+
+    def _make_folder(self) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # KV gives prompts away
 
     def _make_room(self, needed: int) -> list[Name]:
         evicted = []

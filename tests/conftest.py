@@ -1,4 +1,14 @@
+import pytest
 import torch
+
+from support.servers import ray_cluster
 
 # The models are tiny, and torch's idle threads would spin on the cores that the other processes need.
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module")
+def ray():
+    """A cluster of two nodes, with the custom resources `first` and `second`, and one `rank` on each."""
+    with ray_cluster() as cluster:
+        yield cluster

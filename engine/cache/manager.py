@@ -98,8 +98,8 @@ class CacheManager:
             grant.deferred = True
         elif not tables.admit(ask, cached, grant):
             return False
-        elif ask.purpose == "new" and (saved := grant.admissions[-1].computed):
-            self.hot.record(ask.keys[: saved // KEY_TOKENS])
+        elif ask.purpose == "new" and (saved := ask.keys[: grant.admissions[-1].computed // KEY_TOKENS]):
+            self.hot.record(saved)
         return True
 
     def _worth_fetching(

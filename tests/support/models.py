@@ -10,6 +10,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from kvferry.engine import SamplingParams
+from support.tokenizers import byte_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM_360 = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -89,8 +90,6 @@ def tiny(name, seed=0):
 @functools.cache
 def tiny_chat_model(name):
     """The folder of a tiny model with a tokenizer of its own, which has a token for each byte."""
-    from support.tokenizers import byte_tokenizer
-
     folder = shutil.copytree(tiny(name), Path(_folder.name, f"{name}-chat"))
     byte_tokenizer().save_pretrained(folder)
     return folder

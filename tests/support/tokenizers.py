@@ -1,5 +1,8 @@
 """Small tokenizers that are made on the spot."""
 
+from pathlib import Path
+
+import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
@@ -22,3 +25,18 @@ def byte_tokenizer():
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE, **special)
+
+
+def save_sentencepiece(folder):
+    """Only `tokenizer.model` and its config, as older Llama checkpoints have. Rare characters fall back to bytes."""
+    lines = (Path(__file__).parents[2] / "LICENSE").read_text().splitlines()
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=400,
+            byte_fallback=True,
+            minloglevel=2,
+        )
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')

@@ -1,0 +1,132 @@
+"""Two like replicas on two nodes. Whatever happens to them, each stream is the same bits as an undisturbed one."""
+
+import os
+import signal
+
+import pytest
+
+from support.faulty import HANGS_ONCE, KILLS
+from support.models import random_prompt, tiny_chat_model
+from support.servers import faulty_config
+from trials.client import wait_for
+
+BODIES = [
+    {"prompt": random_prompt(20 + 30 * seed, seed)["prompt_token_ids"], "seed": seed, "n": 1 + seed % 2}
+    | {"max_tokens": 200, "ignore_eos": True, "logprobs": 0, "frequency_penalty": 0.3, "stop": ["never seen"]}
+    for seed in range(6)
+]
+
+
+@pytest.fixture(scope="module")
+def server(ray):
+    engine = {"num_kv_blocks": 400, "max_model_len": 512, "threads": 1}
+    pools = {"main": {"min_replicas": 2, "step_timeout_s": 8}}
+    config = faulty_config(
+        model=str(tiny_chat_model("gemma2")), engine=engine, pools=pools, cache={"transfers": "always"}
+    )
+    with ray.serve(config) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def expected(server):
+    return [stream.result() for stream in [server.stream(**body) for body in BODIES]]
+
+
+@pytest.fixture(autouse=True)
+def two_replicas(server):
+    wait_for(lambda: len(server.serving()) == len(server.cluster()["replicas"]) == 2, "two replicas")
+    wait_for(server.is_healthy, "the whole graph")
+
+
+def disturb(server, expected, action):
+    """Returns how the counters changed."""
+    before, streams = server.counters(), [server.stream(**body) for body in BODIES]
+    wait_for(lambda: all(len(stream.pieces) >= 10 for stream in streams), "every stream to be under way")
+    action()
+    assert any(stream.is_open for stream in streams)
+    assert [stream.result() for stream in streams] == expected
+    server.wait_until_idle()
+    return {name: count - before[name] for name, count in server.counters().items()}
+
+
+def busiest(server):
+    return max(server.serving(), key=lambda replica: replica["running"])
+
+
+def kill(*pids):
+    assert pids
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
+
+
+def test_a_hot_prefix_is_copied_to_the_other_replica_and_not_computed_there(server):
+    shared, before = random_prompt(320, seed=9)["prompt_token_ids"], server.counters()
+    server.stream(prompt=[*shared, 3], max_tokens=1).result()
+    streams = [server.stream(prompt=[*shared, 4 + number], max_tokens=100, ignore_eos=True) for number in range(12)]
+    wait_for(lambda: all(stream.pieces for stream in streams), "every stream to start")
+    assert all(replica["running"] >= 3 for replica in server.serving())
+    assert {stream.wait().usage["prompt_tokens_details"]["cached_tokens"] for stream in streams} == {320}
+    after = server.counters()
+    assert after["prefill_tokens"] - before["prefill_tokens"] == 321 + 12
+    assert after["transferred_blocks"] > before["transferred_blocks"]
+
+
+def test_a_template_that_refuses_a_role_gives_a_400_with_its_reason(server):
+    response = server.http.post("/v1/chat/completions", json={"messages": [{"role": "system", "content": "Hi"}]})
+    assert response.status_code == 400 and "takes no system message" in response.json()["error"]["message"]
+
+
+def test_a_drain_moves_streams_with_their_blocks_and_the_new_replica_is_warmed(server, expected):
+    old, victim = {replica["id"] for replica in server.serving()}, []
+    change = disturb(server, expected, lambda: victim.append(busiest(server)) or server.drain(victim[0]))
+    assert change["migrations"] > 0 and change["transferred_blocks"] > 0
+    assert change["resumes"] == 0 and change["generated_tokens"] == 9 * 200
+    # No more than the part of each prompt that the first run couldn't leave in the cache.
+    assert change["prefill_tokens"] <= 16 * len(BODIES)
+    (new,) = wait_for(lambda: [each for each in server.serving() if each["id"] not in old], "a replacement")
+    assert new["blocks"]["cached"] > 0
+
+
+def test_an_engine_replica_is_killed(server, expected):
+    assert disturb(server, expected, lambda: kill(busiest(server)["pid"]))["resumes"] > 0
+
+
+def test_the_cache_manager_is_killed(server, expected):
+    old = server.cluster()["cache_manager"]["pid"]
+    assert disturb(server, expected, lambda: kill(old))["resumes"] == 0
+    assert server.cluster()["cache_manager"]["pid"] not in (old, None)
+
+
+def test_the_detokenizer_is_killed(ray, server, expected):
+    assert disturb(server, expected, lambda: kill(*ray.pids("Detokenizer")))["resumes"] > 0
+
+
+def test_the_tokenizer_is_killed(ray, server, expected):
+    body, queued = {"prompt": "Some text", "seed": 1}, []
+    reply = server.stream(**body).result()
+    disturb(server, expected, lambda: kill(*ray.pids("Tokenizer")) or queued.append(server.stream(**body)))
+    assert queued[0].result() == reply
+
+
+def test_a_step_that_never_returns_gets_its_replica_replaced(server):
+    old = {replica["id"] for replica in server.serving()}
+    assert server.stream(prompt=HANGS_ONCE, max_tokens=5, ignore_eos=True).result()[0]["usage"] == 5
+    assert "above step_timeout_s" in server.process.log()
+    wait_for(lambda: len(old & {replica["id"] for replica in server.cluster()["replicas"]}) == 1, "it to be replaced")
+
+
+@pytest.mark.slow
+def test_with_every_replica_killed_streams_wait_for_a_replacement(server, expected):
+    def kill_all():
+        kill(*(replica["pid"] for replica in server.serving()))
+        wait_for(lambda: not server.is_healthy(), "/health to fail")
+
+    assert disturb(server, expected, kill_all)["resumes"] >= len(BODIES)
+
+
+@pytest.mark.slow
+def test_a_request_that_kills_replicas_fails_alone(server, expected):
+    poison = []
+    disturb(server, expected, lambda: poison.append(server.stream(prompt=KILLS)))
+    assert "failed 4 times in a row" in poison[0].wait().error
