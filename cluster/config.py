@@ -82,6 +82,8 @@ class AppSettings(Settings):
     cache: CacheSettings = CacheSettings()
     frontend_replicas: int = Field(default=1, ge=1)
     """Replicas of each of the ingress, the tokenizer and the detokenizer."""
+    frontend_resources: dict[str, Annotated[float, Field(gt=0)]] = Field(default_factory=dict)
+    """Custom Ray resources that each of those replicas reserves. With them, a node gets at most one of each kind."""
     replica_wait_s: float = Field(default=900, gt=0)
     """How long a request waits for an engine replica to start."""
 

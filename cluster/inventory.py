@@ -39,6 +39,13 @@ def placement_options(pool: PoolSettings, device: str) -> dict[str, Any]:
     }
 
 
+def frontend_options(resources: Mapping[str, float]) -> dict[str, Any]:
+    """Left to Serve, an ingress may land beside an engine, where it keeps the node up and dies with it."""
+    if not resources:
+        return {}
+    return {"ray_actor_options": {"num_cpus": 0, "resources": dict(resources)}, "max_replicas_per_node": 1}
+
+
 def check_resources(pools: Mapping[str, tuple[PoolSettings, str]]) -> None:
     """Serve would wait for ever for resources that will never come. Each pool comes with its device."""
     total, starting = ray.cluster_resources(), Counter[str]()

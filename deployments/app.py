@@ -8,7 +8,7 @@ from ray.serve.config import RequestRouterConfig
 
 from kvferry.cluster.autoscaling import scaling_options
 from kvferry.cluster.config import AppSettings
-from kvferry.cluster.inventory import check_resources, default_device, placement_options
+from kvferry.cluster.inventory import check_resources, default_device, frontend_options, placement_options
 from kvferry.cluster.manager_actor import ManagerSpec
 from kvferry.cluster.pinning import PinningRouter
 from kvferry.cluster.replica import ReplicaSpec
@@ -73,13 +73,13 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
             **scaling_options(pool),
             **placement_options(pool, devices[name]),
         ).bind(spec)
-    count = settings.frontend_replicas
-    tokenizer = _deployment(TokenizerDeployment, "Tokenizer", num_replicas=count).bind(
+    front = {"num_replicas": settings.frontend_replicas, **frontend_options(settings.frontend_resources)}
+    tokenizer = _deployment(TokenizerDeployment, "Tokenizer", **front).bind(
         source, settings.chat_template, context
     )
-    detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", num_replicas=count).bind(source, engines)
+    detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", **front).bind(source, engines)
     gateway = GatewaySpec(settings, limits, frozenset(identities.values()), manager)
-    return _deployment(IngressDeployment, "Ingress", num_replicas=count).bind(gateway, tokenizer, detokenizer, engines)
+    return _deployment(IngressDeployment, "Ingress", **front).bind(gateway, tokenizer, detokenizer, engines)
 
 
 def _device(device: str, attention_backend: str) -> str:
