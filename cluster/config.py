@@ -55,6 +55,8 @@ class CacheSettings(Settings):
     """A folder on each node for evicted blocks. It outlasts a restart."""
     disk_size: Size = 0
     """The most that this model keeps in `disk_dir`."""
+    linger_s: float | None = Field(default=None, ge=5)
+    """How long a node's tiers outlive its last replica. Default: for ever, which keeps an autoscaler off the node."""
     transfers: Transfers = "auto"
     """Whether to copy a prefix that lies elsewhere. `auto` does when that is quicker than computing it."""
 

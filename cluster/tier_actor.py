@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,12 +26,22 @@ SYNC_SECONDS = 2
 
 
 def connect_tier(manager: ManagerSpec, settings: CacheSettings, model: bytes) -> NamedActor:
-    """This node's."""
+    """This node's, for a replica. It lasts at least as long as the calling process."""
     node = ray.get_runtime_context().get_node_id()
     here = NodeAffinitySchedulingStrategy(node, soft=False)
-    return NamedActor(
+    tier = NamedActor(
         TierActor, f"{manager.name}-tier-{node}", (manager.name, settings, model), scheduling_strategy=here
     )
+
+    def attend() -> None:
+        while True:
+            time.sleep(SYNC_SECONDS)
+            with contextlib.suppress(RayError):
+                tier.call("attend").result()
+
+    if settings.linger_s:
+        threading.Thread(target=attend, daemon=True).start()
+    return tier
 
 
 class TierActor:
@@ -41,9 +53,14 @@ class TierActor:
         self._dock = Dock({"units": self._units, "discard": self._discard})
         self._epoch: int | None = None
         self._syncing = asyncio.Lock()
-        self._heard = time.monotonic()
-        end_when(lambda: time.monotonic() - self._heard > ABANDONED_SECONDS)
+        self._heard = self._attended = time.monotonic()
+        linger = settings.linger_s or math.inf
+        end_when(lambda: time.monotonic() > min(self._heard + ABANDONED_SECONDS, self._attended + linger))
         spawn(self._keep_in_touch())
+
+    async def attend(self) -> None:
+        """A replica's sign of life."""
+        self._attended = time.monotonic()
 
     async def put(self, units: list[tuple[Name, bytes]]) -> None:
         """Returns once the manager knows of them. With none, it waits for the tier to be ready."""
