@@ -20,6 +20,7 @@ from kvferry.kernels.operands import UNIT
 SCORES_PER_UNIT = TILE_ROWS * UNIT
 NO_WINDOW = 1 << 30
 UNITS_AHEAD = 2
+MOST_UNITS = 4  # scored at once
 
 
 class AttentionArguments(NamedTuple, Generic[T]):
@@ -31,7 +32,7 @@ class AttentionArguments(NamedTuple, Generic[T]):
 
 
 def scratch_floats(context: int) -> int:
-    return (context // UNIT + 1) * SCORES_PER_UNIT
+    return (context // UNIT + MOST_UNITS) * SCORES_PER_UNIT
 
 
 def attention(module: Any, target: Target, dim: int, dtype: torch.dtype) -> None:
@@ -90,21 +91,29 @@ class _Attention:
         """[query, token] for one unit."""
         return self.code.scratch + (unit - self.first_unit) * SCORES_PER_UNIT
 
-    def _ahead(self, unit: Value) -> Value:
-        return self.span.offset(self.code.min(unit + UNITS_AHEAD, self.end_unit - 1))
+    def _offset(self, unit: Value) -> Value:
+        """Past the end, the last unit stands in."""
+        return self.span.offset(self.code.min(unit, self.end_unit - 1))
 
     def _score(self, rows: int) -> None:
-        code, span = self.code, self.span
+        """Wide vectors take several units at once, for enough independent sums."""
+        code, per_unit = self.code, UNIT // self.code.lanes
         unroll = 4 if self.dim % 4 == 0 else 1
-        with code.loop(self.first_unit, self.end_unit) as unit:
-            here = span.offset(unit)
-            keys, next_keys = span.keys + here, span.keys + self._ahead(unit)
-            tile = Tile(code, rows, UNIT // code.lanes)
+        units = max(n for n in (1, MOST_UNITS) if n == 1 or Tile.fits(code.target, rows, n * per_unit))
+        with code.loop(self.first_unit, self.end_unit, units) as unit:
+            keys = [self.span.keys + self._offset(unit + number) for number in range(units)]
+            upcoming = [self.span.keys + self._offset(unit + (max(units, UNITS_AHEAD) + n)) for n in range(units)]
+            vectors = [each + offset for each in keys for offset in range(0, UNIT, code.lanes)]
+            tile = Tile(code, rows, len(vectors))
             with code.loop(0, self.dim, unroll) as start:
-                self._prefetch(next_keys + start * UNIT, unroll * UNIT)
+                for each in upcoming:
+                    self._prefetch(each + start * UNIT, unroll * UNIT)
                 for at in (start + offset for offset in range(unroll)):
-                    self._add(tile, self.queries + at, self.padded, keys + at * UNIT)
-            tile.store(self._scores(unit), UNIT)
+                    self._add(tile, self.queries + at, self.padded, [each + at * UNIT for each in vectors])
+            for row, sums in enumerate(tile.sums):
+                for index, total in enumerate(sums):
+                    place = row * UNIT + index % per_unit * code.lanes
+                    (self._scores(unit + index // per_unit) + place).store(total.value)
 
     def _soften(self, row: Value, query: Value) -> Value:
         """Turn one query's scores into weights, and return their sum."""
@@ -146,10 +155,10 @@ class _Attention:
     def _gather(self, rows: int) -> None:
         """Add up the weighted values."""
         code, span = self.code, self.span
-        vectors = self.padded // code.lanes
-        width = max(n for n in range(1, vectors + 1) if vectors % n == 0 and Tile.fits(code.target, rows, n))
+        count = self.padded // code.lanes
+        width = max(n for n in range(1, count + 1) if count % n == 0 and Tile.fits(code.target, rows, n))
         with code.loop(self.first_unit, self.end_unit) as unit:
-            values, next_values = span.values + span.offset(unit), span.values + self._ahead(unit)
+            values, next_values = span.values + span.offset(unit), span.values + self._offset(unit + UNITS_AHEAD)
             # Slots outside the tile's range may hold anything, and zero times infinity isn't zero.
             start, end = code.max(self.oldest - unit * UNIT, 0), code.min(self.newest + 1 - unit * UNIT, UNIT)
             with code.loop(0, self.padded, width * code.lanes) as column:
@@ -157,14 +166,12 @@ class _Attention:
                 tile.load(self.sums + column, self.padded)
                 with code.loop(start, end) as token:
                     self._prefetch(next_values + (column * UNIT + token * (width * code.lanes)), width * code.lanes)
-                    self._add(tile, self._scores(unit) + token, UNIT, values + (token * self.dim + column))
+                    vectors = [values + (token * self.dim + column + n * code.lanes) for n in range(width)]
+                    self._add(tile, self._scores(unit) + token, UNIT, vectors)
                 tile.store(self.sums + column, self.padded)
 
-    def _add(self, tile: Tile, scalars: Pointer, row_stride: int, stored: Pointer) -> None:
-        lanes = self.code.lanes
-        tile.add(
-            lambda row: scalars[row * row_stride], lambda n: numerics.widen((stored + n * lanes).load(), self.dtype)
-        )
+    def _add(self, tile: Tile, scalars: Pointer, row_stride: int, vectors: list[Pointer]) -> None:
+        tile.add(lambda row: scalars[row * row_stride], lambda n: numerics.widen(vectors[n].load(), self.dtype))
 
     def _prefetch(self, start: Pointer, elements: int) -> None:
         for offset in range(0, elements * self.dtype.itemsize, CACHE_LINE):

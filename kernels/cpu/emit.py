@@ -107,6 +107,10 @@ class Pointer:
     def __setitem__(self, index: Value | int, value: Operand) -> None:
         self.code.builder.store(self.code.value(value, self.element).ir, (self + index).ir)
 
+    @property
+    def address(self) -> Value:
+        return Value(self.code, self.code.builder.ptrtoint(self.ir, I64))
+
     def of(self, element: Type) -> Pointer:
         return Pointer(self.code, self.ir, element)
 
@@ -210,6 +214,12 @@ class Code:
     def fma(self, first: Operand, second: Operand, addend: Operand) -> Value:
         a, b, c = self.matched(first, second, addend)
         return self.intrinsic("fma", a, b, c) if self.target.has_fma else a * b + c
+
+    def pin(self, vector: Value) -> Value:
+        """The same vector, in a register at this point. LLVM moves no load or other pin across it."""
+        kind = ir.FunctionType(vector.ir.type, [vector.ir.type])
+        constraints = f"={'w' if self.target.is_arm else 'v'},0,~{{memory}}"
+        return Value(self, self.builder.asm(kind, "", constraints, [vector.ir], side_effect=True))
 
     def intrinsic(self, name: str, *values: Value) -> Value:
         kind = values[0].ir.type

@@ -4,13 +4,15 @@ Weights stay in their own type and are widened in registers. Every output is one
 input, whatever the tile, so a row's result doesn't depend on the rows beside it.
 """
 
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 from typing import Any, Generic, NamedTuple
 
 import torch
 
 from kvferry.kernels.cpu import numerics
-from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I32, Pointer, Value, Variable
+from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I32, VOID, Code, Pointer, Value
 from kvferry.kernels.cpu.matrix import PANELS_PER_ITEM, STREAMS, panel_start
 from kvferry.kernels.cpu.program import OperationCode, T, read_record
 from kvferry.kernels.cpu.target import Target
@@ -41,6 +43,7 @@ def block_rows(inputs: int) -> int:
 
 def linear(module: Any, target: Target, dtype: torch.dtype, activation: Activation | None, gated: bool) -> None:
     """An item is two panels, for one block of rows."""
+    _tile_function(module, target, dtype)
     code = OperationCode(module, target)
     work = _Product(code, dtype, activation, gated)
     with code.when(code.step.rows.equals(1) & (work.first_panel % STREAMS).equals(0)):
@@ -58,6 +61,60 @@ def panel_vector(panel_row: Pointer, which: int, dtype: torch.dtype) -> Value:
     return (words & -0x10000 if which else words << 16).cast("bitcast", F32)
 
 
+def _tile_function(module: Any, target: Target, dtype: torch.dtype) -> None:
+    """The sums of a few rows and one item's panels. Meanwhile it fetches its share of the next item's.
+
+    A function of its own, or else the activation's constants would take registers from the sums.
+    """
+    code = Code(module, target, "tile", 5 + 2 * PANELS_PER_ITEM)
+    code.function.attributes.add("noinline")
+    count, x, inputs, sums, tiles, first, second, *upcoming = code.arguments
+    width, stored = 2 * code.lanes, numerics.stored_as(dtype)
+    # Each half of each panel is a stream: several at once get more from memory than one.
+    streams = [panel + inputs * (half * code.lanes * dtype.itemsize) for panel in upcoming for half in range(2)]
+    fetched = code.variable(0)
+
+    def fetch(share: int, step: Value) -> None:
+        for stream, line in product(streams, range(0, share, CACHE_LINE)):
+            (stream.as_pointer(I8) + fetched.value + line).prefetch()
+        fetched.value += step
+
+    for rows in code.cases(count, range(1, TILE_ROWS + 1)):
+        together = PANELS_PER_ITEM if Tile.fits(target, rows, VECTORS_PER_ITEM) else 1
+        share = UNROLL * together * width * dtype.itemsize // len(streams)  # bytes of each stream, a turn
+        each_turn = partial(fetch, share, (tiles + share - 1) // tiles)
+        with code.loop(0, PANELS_PER_ITEM, together) as panel:
+            tile, panels = Tile(code, rows, 2 * together), [code.select(panel.equals(0), first, second), second]
+            pointers = [each.as_pointer(stored) for each in panels[:together]]
+            _multiply(tile, x.as_pointer(F32), inputs, pointers, dtype, each_turn)
+            tile.store(sums.as_pointer(F32) + panel * width, PANELS_PER_ITEM * width)
+    code.finish()
+
+
+def _multiply(
+    tile: Tile,
+    x: Pointer,
+    inputs: Value,
+    panels: list[Pointer],
+    dtype: torch.dtype,
+    each_turn: Callable[[], object] = list,
+) -> None:
+    code, width = tile.code, 2 * tile.code.lanes
+    rows = [x + inputs * row for row in range(tile.rows)]
+
+    def add_input(first: Value, offset: int) -> None:
+        weights = [start + first * width + offset * width for start in panels]
+        tile.add(lambda n: (rows[n] + first)[offset], lambda n: panel_vector(weights[n // 2], n % 2, dtype))
+
+    whole = inputs - inputs % UNROLL
+    with code.loop(0, whole, UNROLL) as first:
+        each_turn()
+        for offset in range(UNROLL):
+            add_input(first, offset)
+    with code.loop(whole, inputs) as first:
+        add_input(first, 0)
+
+
 class _Product:
     def __init__(self, code: OperationCode, dtype: torch.dtype, activation: Activation | None, gated: bool) -> None:
         self.code, self.dtype, self.activation, self.gated = code, dtype, activation, gated
@@ -69,7 +126,8 @@ class _Product:
     def one_row(self) -> None:
         """Memory is the limit: read all the streams at once, for the next item too, and let the processor prefetch."""
         tile = Tile(self.code, 1, 2 * STREAMS)
-        self._multiply(tile, self.code.value(0), self.first_panel)
+        panels = [self._panel(self.first_panel + offset) for offset in range(STREAMS)]
+        _multiply(tile, self._row(0), self.given.inputs, panels, self.dtype)
         tile.store(self.sums, 0)
         self._finish(self.sums, self.code.value(0), STREAMS)
 
@@ -79,51 +137,25 @@ class _Product:
         blocks, tiles = ((rows + size - 1) // size for size in (given.block_rows, TILE_ROWS))
         block = code.item * PANELS_PER_ITEM // given.panels
         first, end = (code.min(tiles * edge // blocks * TILE_ROWS, rows) for edge in (block, block + 1))
-        self.tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
+        own_tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
+        weights = [self._panel(self.first_panel + offset).address for offset in range(2 * PANELS_PER_ITEM)]
         fetched = code.variable(0)
-
         for row, count in row_tiles(code, first, end):
-            for tile_rows in code.cases(count, range(1, TILE_ROWS + 1)):
-                panels = PANELS_PER_ITEM if Tile.fits(code.target, tile_rows, VECTORS_PER_ITEM) else 1
-                with code.loop(0, PANELS_PER_ITEM, panels) as panel:
-                    tile = Tile(code, tile_rows, 2 * panels)
-                    self._multiply(tile, row, self.first_panel + panel, fetched)
-                    tile.store(self.sums + panel * self.width, PANELS_PER_ITEM * self.width)
+            ahead = (panel + fetched.value for panel in weights[PANELS_PER_ITEM:])
+            operands = (count, self._row(row).address, given.inputs, self.sums.address, own_tiles)
+            code.call("tile", VOID, *(each.ir for each in (*operands, *weights[:PANELS_PER_ITEM], *ahead)))
+            fetched.value += given.inputs * (code.lanes * self.dtype.itemsize) // own_tiles
             with code.loop(0, count) as offset:
                 self._finish(self.sums + offset * (PANELS_PER_ITEM * self.width), row + offset, PANELS_PER_ITEM)
+
+    def _row(self, number: Value | int) -> Pointer:
+        return self.given.x.as_pointer(F32) + self.given.inputs * number
 
     def _panel(self, number: Value) -> Pointer:
         given = self.given
         return given.weights.as_pointer(numerics.stored_as(self.dtype)) + panel_start(
             number, given.panels, given.inputs
         )
-
-    def _multiply(self, tile: Tile, row: Value, panel: Value, fetched: Variable | None = None) -> None:
-        """With `fetched`, the tile also fetches its share of the next item, so that memory is never idle."""
-        code, inputs = self.code, self.given.inputs
-        rows = [self.given.x.as_pointer(F32) + (row + offset) * inputs for offset in range(tile.rows)]
-        panels = [self._panel(panel + offset) for offset in range(tile.vectors // 2)]
-
-        def add_input(first: Value, offset: int) -> None:
-            weights = [start + first * self.width + offset * self.width for start in panels]
-            tile.add(lambda n: (rows[n] + first)[offset], lambda n: panel_vector(weights[n // 2], n % 2, self.dtype))
-
-        if fetched:
-            # Each half of each panel is a stream: several at once get more from memory than one.
-            starts = [self._panel(self.first_panel + PANELS_PER_ITEM + offset) for offset in range(PANELS_PER_ITEM)]
-            ahead = [(start + inputs * (half * code.lanes)).of(I8) for start in starts for half in range(2)]
-            share = UNROLL * tile.vectors * code.lanes * self.dtype.itemsize // len(ahead)  # bytes of each, a turn
-            step = (self.tiles + share - 1) // self.tiles
-        whole = inputs - inputs % UNROLL
-        with code.loop(0, whole, UNROLL) as first:
-            if fetched:
-                for stream, line in product(ahead, range(0, share, CACHE_LINE)):
-                    (stream + fetched.value + line).prefetch()
-                fetched.value += step
-            for offset in range(UNROLL):
-                add_input(first, offset)
-        with code.loop(whole, inputs) as first:
-            add_input(first, 0)
 
     def _finish(self, sums: Pointer, row: Value, panels: int) -> None:
         code, given, width = self.code, self.given, panels * self.width

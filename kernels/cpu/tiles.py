@@ -21,20 +21,23 @@ class Tile:
         return rows * vectors + min(rows, vectors) + 2 <= target.registers
 
     def add(self, scalar: Callable[[int], Value], vector: Callable[[int], Value]) -> None:
-        """sums[r][v] += scalar(r) * vector(v), holding the shorter side in registers."""
+        """sums[r][v] += scalar(r) * vector(v), holding the shorter side in registers.
+
+        Each sum is pinned: left to itself, LLVM starts the next loads early and spills the sums to make room.
+        """
         code = self.code
         if self.vectors <= self.rows:
             vectors = [vector(index) for index in range(self.vectors)]
             for row, sums in enumerate(self.sums):
                 factor = code.spread(scalar(row))
                 for total, values in zip(sums, vectors, strict=True):
-                    total.value = code.fma(factor, values, total.value)
+                    total.value = code.pin(code.fma(factor, values, total.value))
         else:
             factors = [code.spread(scalar(row)) for row in range(self.rows)]
             for index in range(self.vectors):
                 values = vector(index)
                 for sums, factor in zip(self.sums, factors, strict=True):
-                    sums[index].value = code.fma(factor, values, sums[index].value)
+                    sums[index].value = code.pin(code.fma(factor, values, sums[index].value))
 
     def load(self, memory: Pointer, row_stride: int) -> None:
         for row, sums in enumerate(self.sums):

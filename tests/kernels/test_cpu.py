@@ -92,3 +92,14 @@ def test_damaged_machine_code_on_disk_is_compiled_again(tmp_path, monkeypatch):
     path.write_bytes(whole[:-100] + bytes(100))
     assert jit.load.__wrapped__(rowwise.norm, host()).entry
     assert path.read_bytes() == whole
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512f", "neon"])
+def test_the_products_inner_loops_keep_their_sums_in_registers(name):
+    target = TARGETS[name]
+    module = jit.optimized(linear.linear, target, torch.bfloat16, "silu", True)
+    tile = jit.target_machine(target).emit_assembly(module).partition("\nrun:")[0]
+    bodies = re.findall(r"\n(\.LBB\w+):((?:(?!\n\.LBB).)*?)\n\t(?:j|b\.)\w+\t\1\n", tile, re.S)
+    loops = [body for _, body in bodies if len(re.findall("vfmadd|fmla", body)) >= 16]
+    assert len(loops) >= 5
+    assert [line for body in loops for line in re.findall(r"[yz]mm.*\(%rsp\)|\sq\d+.*\[sp", body)] == []
