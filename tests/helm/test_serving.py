@@ -17,7 +17,7 @@ KEY = "a key: with 'quotes'"
 # A queue that forms at once, and a pod that empties soon.
 HASTE = {
     "engine": {"max_num_seqs": 1, "threads": 1},
-    "pools": {"cpu": {"target_queue_depth": 1, "upscale_delay_s": 0, "max_replicas": 2}},
+    "pools": {"cpu": {"upscale_delay_s": 0, "max_replicas": 2}},
     "cache": {"linger_s": 5},
     "drainSeconds": 120,
     "env": [{"name": "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S", "value": "1"}],
@@ -96,9 +96,10 @@ def test_each_deployment_runs_in_its_own_pod(service):
 
 
 def test_a_queue_adds_a_replica_in_a_new_pod_and_a_deleted_pod_hands_over_its_stream(service):
-    with service.http.stream("POST", "/v1/completions", json=LONG | {"prompt": ["One", "Two"] * 2, "stream": True}):
+    assert not service.ray.replicas("Engine-cpu", "STARTING")
+    with service.http.stream("POST", "/v1/completions", json=LONG | {"prompt": ["One", "Two"] * 4, "stream": True}):
         (waiting,) = wait_for(lambda: service.ray.replicas("Engine-cpu", "STARTING"), "Serve to add a replica")
-    assert waiting["pid"] is None
+    assert "node_id" not in waiting
     pods = [service.engine, service.ray.start("cpu")]
     wait_for(lambda: len(service.serving()) == 2, "a second replica")
     assert all(any(pod.runs(replica["pid"]) for replica in service.serving()) for pod in pods)

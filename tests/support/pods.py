@@ -2,6 +2,8 @@
 
 import contextlib
 import secrets
+import shlex
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,9 +12,10 @@ from huggingface_hub import constants
 
 from kvferry.deployments import local_ray
 from peers.processes import free_port
-from support.servers import BIN, Process
+from support.servers import Process
 
 HOST = "127.0.0.1"
+RAY = shlex.join([sys.executable, "-P", str(Path(__file__).with_name("ray_start.py"))])
 
 
 def environment(container, secret_values):
@@ -44,7 +47,7 @@ class Pod(Process):
         }
         # Through a shell and unquoted, as KubeRay passes them.
         flags = " ".join(f"--{name}={value}" for name, value in params.items())
-        command = f"exec {BIN / 'ray'} start --block {'--head' * (group == 'head')} {flags}"
+        command = f"exec {RAY} start --block {'--head' * (group == 'head')} {flags}"
         super().__init__(["bash", "-c", command], env, cwd=home)
 
     def port(self, name_or_number):
@@ -66,12 +69,9 @@ class LocalCluster(contextlib.ExitStack):
     def __init__(self, release, secret_values):
         super().__init__()
         self.release, self.secret_values, self._ports = release, secret_values, set()
-        self._folder = self.enter_context(
-            tempfile.TemporaryDirectory(prefix="kv", dir="/tmp", ignore_cleanup_errors=True)
-        )
         self.gcs_port, self.dashboard_port, token = self.new_port(), self.new_port(), secrets.token_hex()
         self.env = {
-            "RAY_TMPDIR": self._folder,
+            "RAY_TMPDIR": str(self._new_folder()),
             "HF_HUB_CACHE": constants.HF_HUB_CACHE,
             "RAY_AUTH_MODE": release.cluster["authOptions"]["mode"],
             "RAY_AUTH_TOKEN": token,
@@ -92,7 +92,7 @@ class LocalCluster(contextlib.ExitStack):
         return port
 
     def start(self, group):
-        pod = self.enter_context(Pod(self, group, Path(tempfile.mkdtemp(dir=self._folder))))
+        pod = self.enter_context(Pod(self, group, self._new_folder()))
         pod.wait_for(lambda: "Ray runtime started" in pod.log(), f"the {group} pod to start")
         return pod
 
@@ -113,3 +113,8 @@ class LocalCluster(contextlib.ExitStack):
     def replicas(self, deployment, state="RUNNING"):
         replicas = self.application()["deployments"].get(deployment, {}).get("replicas", ())
         return [replica for replica in replicas if replica["state"] == state]
+
+    def _new_folder(self):
+        """Its path is short, since it holds sockets."""
+        folder = tempfile.TemporaryDirectory(prefix="kvferry-", dir="/tmp", ignore_cleanup_errors=True)
+        return Path(self.enter_context(folder))
