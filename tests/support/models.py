@@ -28,6 +28,7 @@ LLAMA = {
     "max_position_embeddings": 1024,
 }
 GEMMA = LLAMA | {"num_hidden_layers": 4, "head_dim": 16, "query_pre_attn_scalar": 5, "sliding_window": 8}
+GEMMA["max_position_embeddings"] = 8192
 STRETCHED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 32}
 OPT = {"vocab_size": VOCABULARY, "hidden_size": 72, "ffn_dim": 100, "num_hidden_layers": 2, "num_attention_heads": 3}
 

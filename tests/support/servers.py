@@ -15,6 +15,7 @@ import yaml
 from kvferry.deployments import local_ray
 from peers.processes import free_port
 from trials.client import Client, wait_for
+from trials.servers import replica_pids
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -26,6 +27,7 @@ class Process:
     def __init__(self, command, env=None, cwd=ROOT):
         self._log = tempfile.NamedTemporaryFile("w", prefix="kvferry-", suffix=".log")  # noqa: SIM115
         env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "RAY_DEDUP_LOGS": "0"} | (env or {})
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job it is ignored, in children too
         self.popen = subprocess.Popen(
             command, env=env, cwd=cwd, stdout=self._log, stderr=self._log, start_new_session=True
         )
@@ -79,13 +81,7 @@ class RayCluster:
         self.process, self._env, self._folder = process, env | {"RAY_ADDRESS": address}, folder
 
     def pids(self, deployment):
-        """Of a deployment's replicas."""
-        found = []
-        for process in self.process.family():
-            with contextlib.suppress(psutil.Error):
-                if re.match(rf"ray::ServeReplica:llm:{deployment}\b", " ".join(process.cmdline())):
-                    found.append(process.pid)
-        return found
+        return replica_pids(deployment, psutil.Process(self.process.popen.pid))
 
     def start(self, config, port):
         # Two nodes on one machine can't both have the proxy's port.

@@ -1,0 +1,26 @@
+"""Measure what `kvferry bench` doesn't. Keep the machine otherwise idle."""
+
+import argparse
+
+from peers.hardware import describe_hardware
+from trials import manager_load, ranks, transfers
+
+TRIALS = {
+    "memory": ranks.memory,
+    "ranks": ranks.speed,
+    "replica": transfers.from_a_replica,
+    "disk": transfers.from_the_disk,
+    "drain": transfers.drain,
+    "manager": manager_load.measure,  # last: it changes this process's environment
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="scripts/measure", description=__doc__)
+    parser.add_argument("trials", nargs="*", metavar="NAME", help=f"any of {', '.join(TRIALS)} (default: all)")
+    names = parser.parse_args().trials or list(TRIALS)
+    if unknown := [name for name in names if name not in TRIALS]:
+        parser.error(f"There is no trial named {unknown[0]!r}. Choose from {', '.join(TRIALS)}.")
+    print(f"On {describe_hardware()}:", flush=True)
+    for name, trial in TRIALS.items():
+        if name in names:
+            trial()

@@ -1,0 +1,61 @@
+"""Peak memory in process, and what a second rank costs in speed."""
+
+import multiprocessing
+import re
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from kvferry.deployments.bench.command import DEFAULT_MODEL
+from kvferry.deployments.bench.workloads import select_workloads
+from peers.processes import bench_round
+
+LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+KV_BYTES = 256 << 20
+MB = 1e6
+
+
+def memory() -> None:
+    """Linux only. Each case runs twice, in a fresh process: the first run may compile kernels."""
+    for model, ranks in ((DEFAULT_MODEL, 1), (LARGER_MODEL, 1), (LARGER_MODEL, 2)):
+        for _ in range(2):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+                peaks = fresh.submit(_peaks, model, ranks).result()
+        for rank, (weights, peak) in enumerate(peaks):
+            budget = 1.3 * weights + KV_BYTES + 600 * MB
+            print(
+                f"{model}, rank {rank + 1} of {ranks}: peak {peak / MB:,.0f} MB; budget {budget / MB:,.0f} MB "
+                f"(weights {weights / MB:,.0f} MB, KV {KV_BYTES / MB:,.0f} MB)."
+            )
+
+
+def _peaks(model: str, ranks: int) -> list[tuple[int, int]]:
+    """Each rank's weights and peak RSS, once the whole cache has been written."""
+    from kvferry.engine import LLM, EngineSettings, SamplingParams
+    from kvferry.engine.models.blueprint import Blueprint
+
+    with LLM(model, tensor_parallel_size=ranks, kv_cache_size=f"{KV_BYTES}B", max_model_len=1024) as llm:
+        layout = llm.engine.scheduler.lease.layout
+        prompts = [{"prompt_token_ids": [number] * 254} for number in range(layout.num_blocks // 16 + 1)]
+        llm.generate(prompts, SamplingParams(max_tokens=2), use_tqdm=False)
+        processes = psutil.Process().children() if ranks > 1 else [psutil.Process()]
+        statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in processes]
+    peaks = [1024 * int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) for status in statuses]
+    weights = Blueprint.of(model, EngineSettings(tensor_parallel_size=ranks)).weight_bytes
+    return list(zip(weights, peaks, strict=True))
+
+
+def speed() -> None:
+    """In turns, since a machine's speed drifts."""
+    shapes = [("--threads", "2"), ("--threads", "1", "-tp", "2")]
+    workloads = select_workloads(["batch8"])
+    rounds = [
+        [bench_round(workloads, LARGER_MODEL, *flags)["batch8"]["tokens_per_second"] for flags in shapes]
+        for _ in range(3)
+    ]
+    one, two = map(median, zip(*rounds, strict=True))
+    print(
+        f"{LARGER_MODEL}, batch8: {one:.0f} tokens/s on one rank of two threads, {two:.0f} on two ranks of one ({two / one:.0%})."
+    )
