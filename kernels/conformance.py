@@ -5,6 +5,7 @@ They are part of the package, not of the tests, so that they can run on a user's
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, product
 from typing import get_args
 
@@ -12,13 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvferry.kernels.contract import Backend, KVStore, Matrix
-from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Draw, KVShape, Norm
+from kvferry.kernels.contract import Backend, Forward, KVStore, Matrix, QueuedBackend
+from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
 from kvferry.kernels.reference.backend import ReferenceBackend
+from kvferry.kernels.registry import Needs
 
 # By the least precise type on the way, for results of about unit size.
 TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
 BLOCKS = 40
+
+
+class WrongNumbers(AssertionError):
+    """A back end ran, but disagrees with the reference."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,13 @@ class Case:
     head_dim: int = 64
     block_size: int = 16
     dtype: torch.dtype = torch.float32
+    kv_dtype: torch.dtype | None = None  # by default `dtype`
+    masks: tuple[tuple[bool, bool], ...] = Needs.masks
+
+    @classmethod
+    def of(cls, needs: Needs) -> "Case":
+        dtypes = getattr(torch, needs.dtype), getattr(torch, needs.kv_dtype)
+        return cls(needs.heads, needs.kv_heads, needs.head_dim, needs.block_size, *dtypes, needs.masks)
 
 
 class Trial:
@@ -36,12 +49,12 @@ class Trial:
     def __init__(self, backend: Backend, case: Case) -> None:
         self.backend, self.case = backend, case
         self.reference = ReferenceBackend()
-        self.shape = KVShape(2, case.block_size, case.kv_heads, case.head_dim, case.dtype)
+        self.shape = KVShape(2, case.block_size, case.kv_heads, case.head_dim, case.kv_dtype or case.dtype)
         self.generator = torch.Generator().manual_seed(0)
         self.activations = backend.activation_dtype(case.dtype)
 
     def random(self, *size: int, scale: float = 1.0) -> Tensor:
-        return (torch.randn(size, generator=self.generator) * scale).to(self.case.dtype).float()
+        return (torch.randn(size, generator=self.generator) * scale).to(self.case.dtype).to(self.shape.dtype).float()
 
     def give(self, activations: Tensor) -> Tensor:
         return activations.to(self.backend.device, self.activations, copy=True)
@@ -51,18 +64,22 @@ class Trial:
         return replace(norm, weight=norm.weight.to(device), bias=None if norm.bias is None else norm.bias.to(device))
 
     def expect(self, actual: Tensor, expected: Tensor, precision: torch.dtype | None = None) -> None:
-        tolerance = TOLERANCE[precision or self.activations]
-        torch.testing.assert_close(actual.cpu().float(), expected.float(), atol=tolerance, rtol=tolerance)
+        tolerance = max(TOLERANCE[self.activations], TOLERANCE[precision or self.activations])
+        _expect_close(actual.cpu().float(), expected.float(), tolerance)
 
     def stores(self) -> tuple[KVStore, KVStore]:
         """Ours and the reference's, with the same random contents."""
         stores = self.backend.new_store(self.shape, BLOCKS), self.reference.new_store(self.shape, BLOCKS)
         slots = torch.arange(BLOCKS * self.shape.block_size)
-        for layer in range(self.shape.layers):
-            keys, values = self.random(2, len(slots), self.case.kv_heads, self.case.head_dim)
+        for layer, (keys, values) in enumerate(self._contents):
             stores[0].write(layer, self.give(keys), self.give(values), slots)
             stores[1].write(layer, keys, values, slots)
         return stores
+
+    @cached_property
+    def _contents(self) -> Tensor:
+        shape = self.shape
+        return self.random(shape.layers, 2, BLOCKS * shape.block_size, shape.kv_heads, shape.head_dim)
 
     def matrices(self, outputs: int, inputs: int, gated: bool = False, bias: bool = False) -> tuple[Matrix, Matrix]:
         ours = self.backend.new_matrix(outputs, inputs, self.case.dtype, gated)
@@ -88,9 +105,20 @@ class Trial:
         return Batch(positions * 7 % 50, positions, starts, tables)
 
 
+def _expect_close(actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    """Not torch.testing, whose first call costs the self-test a second of imports."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        raise WrongNumbers(f"{actual.dtype}{list(actual.shape)} in place of {expected.dtype}{list(expected.shape)}")
+    if torch.equal(actual, expected):
+        return
+    errors = (actual.float() - expected.float()).abs()
+    if wrong := int((~(errors <= tolerance * (1 + expected.float().abs()))).sum()):  # NaN counts as wrong
+        raise WrongNumbers(f"{wrong:,} of {errors.numel():,} are off, by up to {float(errors.max()):.3g}")
+
+
 def _expect_same_blocks(store: KVStore, reference: KVStore) -> None:
     everything = range(BLOCKS)
-    torch.testing.assert_close(store.export_blocks(everything), reference.export_blocks(everything), atol=0, rtol=0)
+    _expect_close(store.export_blocks(everything), reference.export_blocks(everything), 0)
 
 
 def check_write(trial: Trial) -> None:
@@ -115,13 +143,19 @@ def check_swap(trial: Trial) -> None:
     for store in stores:
         store.import_blocks([7, 2, 11], store.export_blocks([BLOCKS - 1, 0, 5]))
         store.import_blocks([1, 20], foreign)
+    swap = stores[0].new_swap(8)
+    swap.swap_out([30, 4, 17, 18], [5, 0, 6, 2])
+    swap.swap_in([6, 2, 0, 5], [4, 25, 8, 9])
+    stores[1].import_blocks([4, 25, 8, 9], stores[1].export_blocks([17, 18, 4, 30]))
     _expect_same_blocks(*stores)
 
 
 def _check_attention(trial: Trial, spans: list[tuple[int, int]]) -> None:
     case = trial.case
     ours, theirs = trial.stores()
-    for window, soft_cap in ((None, None), (21, None), (None, 2.0), (1, 2.0)):
+    limits = [(21 if windowed else None, 2.0 if capped else None) for windowed, capped in case.masks]
+    limits += [(1, soft_cap) for window, soft_cap in limits if window][-1:]
+    for window, soft_cap in limits:
         layer = AttentionLayer(1, 1, case.heads, 1.5 * case.head_dim**-0.5, window, soft_cap)
         batch = trial.batch(spans, window)
         queries = trial.random(batch.rows, case.heads * case.head_dim)
@@ -134,11 +168,11 @@ def check_prefill(trial: Trial) -> None:
 
 
 def check_prefix_prefill(trial: Trial) -> None:
-    _check_attention(trial, [(32, 19), (45, 40), (63, 1), (0, 3)])
+    _check_attention(trial, [(32, 19), (45, 40), (63, 1), (0, 3), (2 * trial.case.block_size - 3, 7)])
 
 
 def check_decode(trial: Trial) -> None:
-    _check_attention(trial, [(1, 1), (15, 1), (16, 1), (200, 1)])
+    _check_attention(trial, [(1, 1), (15, 1), (16, 1), (200, 1), (2 * trial.case.block_size, 1)])
 
 
 def check_rotate_and_cache(trial: Trial) -> None:
@@ -157,7 +191,7 @@ def check_rotate_and_cache(trial: Trial) -> None:
         qkv = trial.random(batch.rows, (case.heads + 2 * case.kv_heads) * case.head_dim)
         queries = trial.backend.rotate_and_cache(trial.give(qkv), ours, our_layer, batch)
         trial.expect(queries, trial.reference.rotate_and_cache(qkv, theirs, their_layer, batch))
-        trial.expect(ours.export_blocks(range(BLOCKS)), theirs.export_blocks(range(BLOCKS)), case.dtype)
+        trial.expect(ours.export_blocks(range(BLOCKS)), theirs.export_blocks(range(BLOCKS)), trial.shape.dtype)
 
 
 def check_linear(trial: Trial) -> None:
@@ -206,27 +240,49 @@ def check_draw(trial: Trial) -> None:
         for number, (row, temperature, floor, top_p) in enumerate(settings)
     ]
     tokens = trial.backend.draw(logits.to(trial.backend.device), draws)
-    torch.testing.assert_close(tokens, trial.reference.draw(logits, draws))
+    _expect_close(torch.tensor(tokens), torch.tensor(trial.reference.draw(logits, draws)), 0)
 
 
-def check_compile(trial: Trial) -> None:
+def _two_layers(trial: Trial, embedding_scale: float) -> Forward:
     backend, case = trial.backend, trial.case
     width = case.heads * case.head_dim
     table, qkv = trial.matrices(50, width)[0], trial.matrices(width + 2 * case.kv_heads * case.head_dim, width)[0]
     output, store = trial.matrices(width, width)[0], trial.stores()[0]
 
     def forward(batch: Batch) -> Tensor:
-        x = backend.embed(table, batch, scale=8.0)
+        x = backend.embed(table, batch, scale=embedding_scale)
         for index in range(2):
-            layer = AttentionLayer(1, index, case.heads, case.head_dim**-0.5)
+            windowed, capped = case.masks[-index]
+            limits = (40 if windowed else None, 30.0 if capped else None)
+            layer = AttentionLayer(1, index, case.heads, case.head_dim**-0.5, *limits)
             queries = backend.rotate_and_cache(backend.linear(x, qkv), store, layer, batch)
             x = backend.linear(backend.attention(queries, store, layer, batch), output, add_to=x)
         return x
 
-    compiled = backend.compile(forward, max_rows=32)
+    return forward
+
+
+def check_compile(trial: Trial) -> None:
+    forward = _two_layers(trial, embedding_scale=8.0)
+    compiled = trial.backend.compile(forward, max_rows=32)
     for spans in ([(0, 30), (20, 2)], [(70, 1)]):
         batch = trial.batch(spans)
         trial.expect(compiled(batch), forward(batch).cpu())
+
+
+def check_capture(trial: Trial) -> None:
+    """Replays with other lengths, tables and tokens than were captured, and with rows of padding."""
+    backend, forward = trial.backend, _two_layers(trial, embedding_scale=1.0)
+    assert isinstance(backend, QueuedBackend)
+    captured = backend.capture(forward, Bounds(2, 4, BLOCKS))
+    for spans in ([(3, 1), (150, 1), (16, 1), (40, 1)], [(70, 1), (0, 1), (33, 1)], [(90, 1)], [(5, 3)]):
+        batch = trial.batch(spans)
+        carrying = replace(
+            batch,
+            token_ids=np.concatenate([[~1], batch.token_ids[1:]], dtype=np.int32),
+            carried=backend.upload(torch.tensor([0, batch.token_ids[0]])),
+        )
+        trial.expect(captured(carrying).cpu(), forward(batch).cpu())
 
 
 Check = Callable[[Trial], None]
@@ -249,3 +305,5 @@ COMPUTE_CHECKS: dict[str, Check] = {
     "draw": check_draw,
     "compile": check_compile,
 }
+QUEUE_CHECKS: dict[str, Check] = {"capture": check_capture}  # for a `QueuedBackend`
+ALL_CHECKS = CACHE_CHECKS | COMPUTE_CHECKS | QUEUE_CHECKS

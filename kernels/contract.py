@@ -2,13 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Draw, KVShape, Norm
+from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
+from kvferry.kernels.pages import zeroed
 
 Forward = Callable[[Batch], Tensor]
+
+SWAP_BYTES_AT_ONCE = 32 << 20
 
 
 class KVStore(ABC):
@@ -33,6 +37,37 @@ class KVStore(ABC):
     @abstractmethod
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
         """The inverse of `export_blocks`. Data of another dtype is converted."""
+
+    def new_swap(self, places: int) -> "SwapSpace":
+        return ExportedSwap(self, places)
+
+
+class SwapSpace(ABC):
+    """Host memory for one store's blocks, at numbered places."""
+
+    @abstractmethod
+    def swap_out(self, blocks: Sequence[int], places: Sequence[int]) -> None: ...
+
+    @abstractmethod
+    def swap_in(self, places: Sequence[int], blocks: Sequence[int]) -> None: ...
+
+
+class ExportedSwap(SwapSpace):
+    """Swap for any store."""
+
+    def __init__(self, store: KVStore, places: int) -> None:
+        self._store, self._data = store, zeroed((max(1, places), *store.shape.portable), store.shape.dtype)
+        self._most = max(1, SWAP_BYTES_AT_ONCE // store.shape.block_bytes)
+
+    def swap_out(self, blocks: Sequence[int], places: Sequence[int]) -> None:
+        for start in range(0, len(blocks), self._most):
+            part = slice(start, start + self._most)
+            self._data[list(places[part])] = self._store.export_blocks(blocks[part])
+
+    def swap_in(self, places: Sequence[int], blocks: Sequence[int]) -> None:
+        for start in range(0, len(blocks), self._most):
+            part = slice(start, start + self._most)
+            self._store.import_blocks(blocks[part], self._data[list(places[part])])
 
 
 class AttentionKernel(ABC):
@@ -136,3 +171,46 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027 - most back ends hold nothing but memory
         """Stop any threads."""
+
+
+class MemoryUse(NamedTuple):
+    peak: int  # the most that this back end has taken since it was opened
+    spare: int  # what the device would have free at that peak
+
+
+class QueuedBackend(Backend):
+    """Its calls queue work on a device, in order, and return before it is done.
+
+    The engine plans the next step meanwhile, and hands it the sampled tokens as `Batch.carried`.
+    """
+
+    @abstractmethod
+    def enter_thread(self) -> None:
+        """Make this the calling thread's device."""
+
+    @abstractmethod
+    def upload(self, data: Tensor) -> Tensor:
+        """A copy on the device, without waiting for it."""
+
+    @abstractmethod
+    def download(self, data: Tensor) -> Callable[[], Tensor]:
+        """Queue a copy to the host. The function waits for it, and not for any work queued later."""
+
+    @abstractmethod
+    def queue_draws(self, logits: Tensor, draws: Sequence[Draw], floors: Tensor | None = None) -> Tensor:
+        """`draw`, with the tokens left on the device. `floors`, one for each draw, replace the draws' own."""
+
+    @abstractmethod
+    def capture(self, forward: Forward, bounds: Bounds) -> Forward:
+        """Like `compile`, for the batches with one row to a sequence. Every rank must call it."""
+
+    @abstractmethod
+    def memory_use(self) -> MemoryUse | None:
+        """None where the device keeps no count."""
+
+    @abstractmethod
+    def release_memory(self) -> None:
+        """Give back what no tensor uses any more."""
+
+    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return list(self.download(self.queue_draws(logits, draws))().tolist())

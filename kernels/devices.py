@@ -1,33 +1,68 @@
-"""Chooses and opens a device's back end."""
+"""Finds a device, and opens the back end that is chosen for it."""
 
-import platform
+import contextlib
+import pkgutil
+from typing import NamedTuple
 
 import torch
 
+from kvferry.kernels import nvml
 from kvferry.kernels.collective import ALONE, Rendezvous
 from kvferry.kernels.contract import Backend
 from kvferry.kernels.host import usable_cores, usable_memory
 from kvferry.kernels.reference.backend import ReferenceBackend
+from kvferry.kernels.registry import Candidate, Gpu, Needs
+from kvferry.kernels.selection import choose
 
-FAST_PATH_MACHINES = ("x86_64", "amd64", "aarch64", "arm64")
+ANY_MODEL = Needs()
 
 
 class DeviceMissing(RuntimeError):
     """The settings ask for hardware that isn't here."""
 
 
-def open_backend(device: str, name: str = "auto", threads: int | None = None, group: Rendezvous = ALONE) -> Backend:
-    if device == "cuda":
-        require_gpus(group.gpu + 1)
-        torch.cuda.set_device(group.gpu)
-        return ReferenceBackend(f"cuda:{group.gpu}", group)
-    if name == "reference" or (name == "auto" and platform.machine().lower() not in FAST_PATH_MACHINES):
-        if threads or group.size > 1:
-            torch.set_num_threads(threads or max(1, usable_cores() // group.local_size))
-        return ReferenceBackend("cpu", group)
+class Placement(NamedTuple):
+    """What a back end's opener is given."""
+
+    threads: int | None = None
+    group: Rendezvous = ALONE
+    options: tuple[str, ...] = ()
+    strict: bool = False  # an option that fails is an error, as in its self-test, and isn't just left off
+
+
+def open_backend(
+    device: str, name: str = "auto", threads: int | None = None, group: Rendezvous = ALONE, needs: Needs = ANY_MODEL
+) -> Backend:
+    """The best back end that passes its self-test at this shape. Raises `NoBackend` or `DeviceMissing`."""
+    gpu = describe_gpu(group.gpu) if device == "cuda" else None
+    candidate, options = choose(device, name, needs, gpu, group.gpu)
+    return open_candidate(candidate, Placement(threads, group, options))
+
+
+def open_candidate(candidate: Candidate, placement: Placement) -> Backend:
+    backend: Backend = pkgutil.resolve_name(candidate.opener)(placement)
+    backend.name = candidate.name
+    return backend
+
+
+def open_fast_path(placement: Placement) -> Backend:
     from kvferry.kernels.cpu.backend import CpuBackend  # loads LLVM
 
-    return CpuBackend(threads or max(1, usable_cores() // group.local_size), group=group)
+    return CpuBackend(_threads(placement), group=placement.group)
+
+
+def open_reference(placement: Placement) -> Backend:
+    if placement.threads or placement.group.size > 1:
+        torch.set_num_threads(_threads(placement))
+    return ReferenceBackend("cpu", placement.group)
+
+
+def describe_gpu(index: int) -> Gpu:
+    require_gpus(index + 1)
+    properties, driver = torch.cuda.get_device_properties(index), ""
+    with contextlib.suppress(nvml.NoDriver, IndexError):
+        driver = nvml.list_gpus()[0].driver
+    return Gpu(properties.name, (properties.major, properties.minor), properties.total_memory, driver)
 
 
 def require_gpus(count: int) -> None:
@@ -39,8 +74,10 @@ def require_gpus(count: int) -> None:
         )
 
 
-def device_memory(device: torch.device, local_ranks: int = 1) -> int:
+def device_memory(device: str, group: Rendezvous) -> int:
     """What one rank may count on."""
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return usable_memory() // local_ranks
+    return describe_gpu(group.gpu).memory if device == "cuda" else usable_memory() // group.local_size
+
+
+def _threads(placement: Placement) -> int:
+    return placement.threads or max(1, usable_cores() // placement.group.local_size)

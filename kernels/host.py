@@ -2,7 +2,9 @@
 
 import math
 import os
+import platform
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,14 @@ ROOT = Path("/")
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvferry"
     return Path(os.environ.get("KVFERRY_CACHE_DIR") or default)
+
+
+@cache
+def processor() -> tuple[str, tuple[str, ...]]:
+    """Its name and its features, as far as the system tells."""
+    lines = (line.partition(":") for line in _read(ROOT / "proc/cpuinfo").partition("\n\n")[0].splitlines())
+    facts = {key.strip(): value.strip() for key, _, value in lines}
+    return facts.get("model name") or platform.machine(), tuple(facts.get("flags", facts.get("Features", "")).split())
 
 
 def usable_cores(root: Path = ROOT) -> int:

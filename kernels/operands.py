@@ -42,6 +42,8 @@ class Batch:
     positions: Ints  # [rows]
     starts: Ints  # [sequences + 1], each sequence's first row
     tables: Ints  # [layer groups, sequences, blocks], -1 where a sequence has no block
+    # For a `QueuedBackend` only: tokens that are still on the device. A token id of ~n stands for the nth.
+    carried: torch.Tensor | None = None
 
     @property
     def rows(self) -> int:
@@ -55,6 +57,14 @@ class Batch:
         """Where each row's key and value go: block * block_size + offset."""
         blocks = self.tables[group, self.sequence_of_row, self.positions // block_size]
         return torch.from_numpy(blocks.astype(np.int64) * block_size + self.positions % block_size)
+
+
+class Bounds(NamedTuple):
+    """The largest that a batch's tables can be."""
+
+    groups: int
+    sequences: int
+    blocks: int
 
 
 @dataclass(frozen=True)

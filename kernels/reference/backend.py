@@ -64,7 +64,7 @@ class ReferenceBackend(Backend):
         add_to: Tensor | None = None,
     ) -> Tensor:
         assert isinstance(table, DenseMatrix)
-        ids = torch.from_numpy(batch.positions if by_position else batch.token_ids).to(self.device) + offset
+        ids = (self._positions(batch) if by_position else self._token_ids(batch)) + offset
         inside = (ids >= 0) & (ids < table.outputs)
         return _deliver(table.weight[ids * inside] * inside[:, None] * scale, add_to)
 
@@ -86,10 +86,7 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         assert isinstance(matrix, DenseMatrix)
         parts = functional.linear(x, matrix.weight, matrix.bias)
-        y = ACTIVATIONS[activation](parts[:, : matrix.outputs])
-        if matrix.gated:
-            y = y * parts[:, matrix.outputs :]
-        return _deliver(soft_cap * torch.tanh(y / soft_cap) if soft_cap else y, add_to)
+        return _deliver(activate(parts, matrix.gated, activation, soft_cap), add_to)
 
     def rotate_and_cache(self, qkv: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
         shape = store.shape
@@ -98,9 +95,9 @@ class ReferenceBackend(Backend):
         if layer.query_norm and layer.key_norm:
             queries, keys = self.norm(queries, layer.query_norm), self.norm(keys, layer.key_norm)
         if layer.rotary is not None:
-            angles = layer.rotary[torch.from_numpy(batch.positions).to(self.device)]
+            angles = layer.rotary[self._positions(batch)]
             queries, keys = _rotate(queries, angles), _rotate(keys, angles)
-        store.write(layer.index, keys, values, batch.slots(layer.group, shape.block_size))
+        store.write(layer.index, keys, values, self._slots(batch, layer.group, shape.block_size))
         return torch.flatten(queries, 1).contiguous()
 
     def all_reduce(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
@@ -108,6 +105,23 @@ class ReferenceBackend(Backend):
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return [draw_token(logits[draw.row], draw) for draw in draws]
+
+    def _token_ids(self, batch: Batch) -> Tensor:
+        return torch.from_numpy(batch.token_ids).to(self.device)
+
+    def _positions(self, batch: Batch) -> Tensor:
+        return torch.from_numpy(batch.positions).to(self.device)
+
+    def _slots(self, batch: Batch, group: int, block_size: int) -> Tensor:
+        return batch.slots(group, block_size)
+
+
+def activate(parts: Tensor, gated: bool, activation: Activation | None, soft_cap: float | None) -> Tensor:
+    outputs = parts.shape[1] // (1 + gated)
+    y = ACTIVATIONS[activation](parts[:, :outputs])
+    if gated:
+        y = y * parts[:, outputs:]
+    return soft_cap * torch.tanh(y / soft_cap) if soft_cap else y
 
 
 def _deliver(result: Tensor, add_to: Tensor | None) -> Tensor:

@@ -8,7 +8,7 @@ from kvferry.kernels.operands import NOISE_MIX, Draw
 WORD = 0xFFFFFFFF
 
 
-def gumbel_noise(key: int, ids: Tensor) -> Tensor:
+def gumbel_noise(key: int | Tensor, ids: Tensor) -> Tensor:
     bits = _mix((_mix(ids ^ (key & WORD)) + (key >> 32)) & WORD)
     uniform = (((bits >> 1).float() + 0.5) * 2.0**-31).clamp(max=1 - 2.0**-24)
     # log1p keeps the resolution near 0, which is where an unlikely token wins.

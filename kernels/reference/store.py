@@ -13,9 +13,12 @@ from kvferry.kernels.pages import zeroed
 class ReferenceStore(KVStore):
     def __init__(self, shape: KVShape, num_blocks: int, device: torch.device) -> None:
         super().__init__(shape, num_blocks)
-        size = (num_blocks, *shape.portable)
-        on_host = device.type == "cpu"
-        self.data = zeroed(size, shape.dtype) if on_host else torch.zeros(size, dtype=shape.dtype, device=device)
+        self.data = self._allocate(device)
+
+    def _allocate(self, device: torch.device) -> Tensor:
+        """[block, layer, k|v, token, kv_head, dim]"""
+        size, dtype = (self.num_blocks, *self.shape.portable), self.shape.dtype
+        return zeroed(size, dtype) if device.type == "cpu" else torch.zeros(size, dtype=dtype, device=device)
 
     def write(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         blocks, offsets = slots // self.shape.block_size, slots % self.shape.block_size

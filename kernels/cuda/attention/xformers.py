@@ -1,0 +1,92 @@
+"""xformers' CUTLASS kernel, which runs on cards as old as a V100. It has no paging, so the pages are gathered."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from xformers.ops import fmha
+
+from kvferry.kernels.cuda.attention.paged import PagedAttention
+from kvferry.kernels.cuda.backend import CudaBackend
+from kvferry.kernels.cuda.staging import Staged, Stager
+from kvferry.kernels.devices import Placement
+from kvferry.kernels.operands import AttentionLayer
+
+TOKENS_AT_ONCE = 8192  # gathered for one call, unless one sequence has more
+
+
+class Call(NamedTuple):
+    """Some neighbouring sequences."""
+
+    rows: slice
+    slots: Tensor  # of the tokens that they see
+    mask: Any
+    folded: bool  # one row each, so the heads that share a KV head can pose as its rows
+
+
+class XformersAttention(PagedAttention):
+    def __init__(self, stager: Stager) -> None:
+        super().__init__(stager)
+        self._step: Staged | None = None
+        self._calls: dict[tuple[int, int | None, int, int], list[Call]] = {}  # of that step
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, step: Staged) -> Tensor:
+        if layer.soft_cap:
+            raise ValueError("xformers has no soft cap. Leave attention_backend at auto.")
+        _, page_size, kv_heads, dim = keys.shape
+        share = layer.heads // kv_heads
+        if step is not self._step:
+            self._step, self._calls = step, {}
+        if (kind := (layer.group, layer.window, page_size, share)) not in self._calls:
+            self._calls[kind] = list(self._plan(step, *kind))
+
+        result = torch.empty_like(queries)
+        for rows, slots, mask, folded in self._calls[kind]:
+            seen = [pages.flatten(0, 1).index_select(0, slots).to(queries.dtype) for pages in (keys, values)]
+            given, wanted = queries[rows], result[rows]
+            if folded:
+                given, wanted = (each.unflatten(1, (kv_heads, share)).transpose(1, 2) for each in (given, wanted))
+                given = given.reshape(-1, kv_heads, dim)
+            elif share > 1:
+                seen = [each.repeat_interleave(share, dim=1) for each in seen]
+            # By name: left to choose, it takes kernels that the self-test's batches never reach.
+            attended = fmha.memory_efficient_attention_forward(
+                given[None], seen[0][None], seen[1][None], attn_bias=mask, scale=layer.scale, op=fmha.cutlass.FwOp
+            )
+            wanted.copy_(attended.reshape(wanted.shape))
+        return result
+
+    def _plan(self, step: Staged, group: int, window: int | None, page_size: int, share: int) -> Iterator[Call]:
+        batch, ends = step.batch, step.host_lengths
+        counts = np.diff(batch.starts)
+        firsts = (ends - counts - window + 1).clip(min=0) if window else np.zeros_like(ends)
+        for run in _runs((ends - firsts).tolist(), (counts == 1).tolist()):
+            tokens = [np.arange(firsts[sequence], ends[sequence]) for sequence in run]
+            slots = [
+                (batch.tables[group, sequence, own // page_size].astype(np.int64) + 1) * page_size + own % page_size
+                for sequence, own in zip(run, tokens, strict=True)
+            ]
+            folded = bool(counts[run.start] == 1)
+            rows = [share] * len(run) if folded else counts[run.start : run.stop].tolist()
+            mask = fmha.BlockDiagonalMask.from_seqlens(rows, list(map(len, tokens)), device=self.streams.device)
+            if not folded:  # a lone row sees all that was gathered for it
+                mask = mask.make_local_attention_from_bottomright(window) if window else mask.make_causal_from_bottomright()
+            span = slice(int(batch.starts[run.start]), int(batch.starts[run.stop]))
+            yield Call(span, self.streams.upload(torch.from_numpy(np.concatenate(slots))), mask, folded)
+
+
+def _runs(tokens: list[int], decodes: list[bool]) -> Iterator[range]:
+    """Neighbours that all decode or all prefill, and whose tokens are few enough."""
+    first = total = 0
+    for sequence, count in enumerate(tokens):
+        if sequence > first and (total + count > TOKENS_AT_ONCE or decodes[sequence] != decodes[first]):
+            yield range(first, sequence)
+            first, total = sequence, 0
+        total += count
+    yield range(first, len(tokens))
+
+
+def open_backend(placement: Placement) -> CudaBackend:
+    return CudaBackend(placement, XformersAttention)

@@ -1,0 +1,67 @@
+"""Gumbel-max sampling of many rows at once, with nothing read back from the device."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvferry.kernels.cuda.streams import Streams
+from kvferry.kernels.operands import Draw
+from kvferry.kernels.reference.draw import gumbel_noise
+
+DRAWS_AT_ONCE = 64  # sorting takes several times the logits' memory
+
+
+class Lots(NamedTuple):
+    """Draws on the device, with top-p worked into the floors. One entry each."""
+
+    rows: Tensor
+    keys: Tensor  # int64
+    temperatures: Tensor  # 0 is greedy
+    peaks: Tensor  # the row's largest logit
+    floors: Tensor
+
+
+def queue_draws(
+    streams: Streams, pick: Callable[[Tensor, Lots], Tensor], logits: Tensor, draws: Sequence[Draw], floors: Tensor | None
+) -> Tensor:
+    if not any(draw.temperature for draw in draws):
+        winners, rows = logits.argmax(-1), [draw.row for draw in draws]
+        return winners if rows == list(range(len(logits))) else winners[streams.upload(torch.tensor(rows))]
+    peaks = logits.amax(-1)
+    parts = [slice(start, start + DRAWS_AT_ONCE) for start in range(0, len(draws), DRAWS_AT_ONCE)]
+    lots = (_lots(streams, logits, peaks, draws[part], None if floors is None else floors[part]) for part in parts)
+    return torch.cat([pick(logits, each) for each in lots])
+
+
+def pick_plainly(logits: Tensor, lots: Lots) -> Tensor:
+    rows, keys, temperatures, peaks, floors = (column[:, None] for column in lots)
+    own = logits[rows[:, 0]]
+    noise = gumbel_noise(keys, torch.arange(logits.shape[1], device=logits.device))
+    scores = ((own - peaks) / temperatures + noise).masked_fill(own < floors, -torch.inf)
+    return torch.where(temperatures > 0, scores, own).argmax(-1)
+
+
+def _lots(streams: Streams, logits: Tensor, peaks: Tensor, draws: Sequence[Draw], floors: Tensor | None) -> Lots:
+    def column(field: str, dtype: type) -> Tensor:
+        values = np.array([getattr(draw, field) for draw in draws], dtype)
+        return streams.upload(torch.from_numpy(values.view(np.int64) if dtype is np.uint64 else values))
+
+    rows, temperatures = column("row", np.int64), column("temperature", np.float32)
+    floors = column("floor", np.float32) if floors is None else floors.clone()  # a slice's address may not be round
+    if cut := [number for number, draw in enumerate(draws) if draw.temperature and draw.top_p < 1]:
+        some = streams.upload(torch.tensor(cut))
+        top_p = column("top_p", np.float32)[some]
+        floors.index_copy_(0, some, _nucleus_floors(logits[rows[some]], temperatures[some], floors[some], top_p))
+    return Lots(rows, column("key", np.uint64), temperatures, peaks[rows], floors)
+
+
+def _nucleus_floors(logits: Tensor, temperatures: Tensor, floors: Tensor, top_p: Tensor) -> Tensor:
+    """The least logit among the likeliest tokens that make up `top_p` of what the floor leaves."""
+    ordered = logits.sort(descending=True).values
+    scaled = (ordered - ordered[:, :1]) / temperatures[:, None]
+    mass = scaled.masked_fill(ordered < floors[:, None], -torch.inf).softmax(-1)
+    kept = (mass.cumsum(-1) - mass < top_p[:, None]).sum(-1, keepdim=True).clamp(min=1)
+    return torch.maximum(ordered.gather(1, kept - 1)[:, 0], floors)

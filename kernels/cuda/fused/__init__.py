@@ -1,0 +1,1 @@
+"""Triton kernels that each replace several of torch's."""

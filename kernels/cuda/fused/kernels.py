@@ -1,0 +1,174 @@
+"""Norm, activation, rotary with the cache write, and sampling. They compute in float32 whatever they load."""
+
+import triton
+import triton.language as tl
+
+from kvferry.kernels.operands import NOISE_MIX
+
+(SHIFT_1, TIMES_1), (SHIFT_2, TIMES_2), (SHIFT_3, _) = (map(tl.constexpr, step) for step in NOISE_MIX)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Not libdevice's, which the interpreter lacks. It is off by about 1e-7."""
+    return 1 - 2 / (1 + tl.exp(2 * tl.minimum(x, 40.0)))
+
+
+@triton.jit
+def norm(
+    x: tl.tensor,
+    result: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,  # or None
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    CENTERED: tl.constexpr,
+    ADD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, TILE)
+    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    row = tl.load(x + places, mask=inside, other=0.0).to(tl.float32)
+    if CENTERED:
+        row = tl.where(inside, row - tl.sum(row, 0) / WIDTH, 0.0)
+    row *= tl.rsqrt(tl.sum(row * row, 0) / WIDTH + eps) * tl.load(weight + columns, mask=inside, other=0.0)
+    if bias is not None:
+        row += tl.load(bias + columns, mask=inside, other=0.0)
+    if ADD:
+        row += tl.load(result + places, mask=inside, other=0.0).to(tl.float32)
+    tl.store(result + places, row, mask=inside)
+
+
+@triton.jit
+def activate(
+    parts: tl.tensor,
+    result: tl.tensor,
+    cap: tl.tensor,  # or None
+    WIDTH: tl.constexpr,  # of the result
+    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside, given = columns < WIDTH, parts + row * (2 * WIDTH if GATED else WIDTH) + columns
+    y = tl.load(given, mask=inside, other=0.0).to(tl.float32)
+    if ACTIVATION == "silu":
+        y *= 0.5 + 0.5 * tanh(0.5 * y)
+    elif ACTIVATION == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        y *= 0.5 + 0.5 * tanh(0.7978845608028654 * (y + 0.044715 * y * y * y))
+    elif ACTIVATION == "relu":
+        y = tl.maximum(y, 0.0)
+    else:
+        tl.static_assert(ACTIVATION == "none")
+    if GATED:
+        y *= tl.load(given + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    if cap is not None:
+        y = tanh(y / cap) * cap
+    tl.store(result + row * WIDTH + columns, y, mask=inside)
+
+
+@triton.jit
+def _turned(
+    heads: tl.tensor,  # [head, 1], where each begins
+    present: tl.tensor,
+    weight: tl.tensor,  # or None
+    eps: tl.tensor,
+    rotary: tl.tensor,  # or None
+    position: tl.tensor,
+    DIM: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+) -> tl.tensor:
+    """Normed, then rotated. A channel turns with the one half a head away."""
+    dims = tl.arange(0, TILE_DIM)[None, :]
+    others = (dims + DIM // 2) % DIM
+    own = tl.load(heads + dims, mask=present, other=0.0).to(tl.float32)
+    other = tl.load(heads + others, mask=present, other=0.0).to(tl.float32)
+    if weight is not None:
+        shrink = tl.rsqrt(tl.sum(own * own, 1) / DIM + eps)[:, None]
+        own *= shrink * tl.load(weight + dims % DIM)
+        other *= shrink * tl.load(weight + others)
+    if rotary is not None:
+        angles = rotary + position * DIM + dims % (DIM // 2)
+        sines = tl.load(angles + DIM // 2)
+        own = own * tl.load(angles) + other * tl.where(dims < DIM // 2, -sines, sines)
+    return own
+
+
+@triton.jit
+def rotate_and_cache(
+    qkv: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    sequence_of_row: tl.tensor,
+    pages: tl.tensor,
+    table_width: tl.tensor,
+    rotary: tl.tensor,
+    query_weight: tl.tensor,
+    key_weight: tl.tensor,
+    eps: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SHARE: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    TILE_SHARE: tl.constexpr,
+    TILE_DIM: tl.constexpr,
+) -> None:
+    """A program takes one row's KV head, and the query heads that share it."""
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    position = tl.load(positions + row)
+    given = qkv + row * (KV_HEADS * (SHARE + 2) * DIM)
+    members, dims = tl.arange(0, TILE_SHARE)[:, None], tl.arange(0, TILE_DIM)[None, :]
+
+    heads, present = (kv_head * SHARE + members) * DIM, (members < SHARE) & (dims < DIM)
+    turned = _turned(given + heads, present, query_weight, eps, rotary, position, DIM, TILE_DIM)
+    tl.store(queries + row * (KV_HEADS * SHARE * DIM) + heads + dims, turned, mask=present)
+
+    page = tl.load(pages + tl.load(sequence_of_row + row) * table_width + position // PAGE)
+    places = ((page.to(tl.int64) * PAGE + position % PAGE) * KV_HEADS + kv_head) * DIM + dims
+    key = given + (KV_HEADS * SHARE + kv_head) * DIM + tl.zeros([1, 1], tl.int32)
+    tl.store(keys + places, _turned(key, dims < DIM, key_weight, eps, rotary, position, DIM, TILE_DIM), mask=dims < DIM)
+    value = tl.load(key + KV_HEADS * DIM + dims, mask=dims < DIM, other=0.0)
+    tl.store(values + places, value.to(tl.float32), mask=dims < DIM)
+
+
+@triton.jit
+def _mix(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ (bits >> SHIFT_1)) * TIMES_1
+    bits = (bits ^ (bits >> SHIFT_2)) * TIMES_2
+    return bits ^ (bits >> SHIFT_3)
+
+
+@triton.jit
+def pick(
+    logits: tl.tensor,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    temperatures: tl.tensor,
+    peaks: tl.tensor,
+    floors: tl.tensor,
+    best_scores: tl.tensor,  # [draw, tile]
+    best_ids: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """The winner of one draw within one tile of the vocabulary."""
+    draw, tile = tl.program_id(0), tl.program_id(1)
+    ids = tile * TILE + tl.arange(0, TILE)
+    scores = tl.load(logits + tl.load(rows + draw) * VOCABULARY + ids, mask=ids < VOCABULARY, other=-float("inf"))
+    temperature = tl.load(temperatures + draw)
+    if temperature > 0:
+        key = tl.load(keys + draw)
+        bits = _mix(_mix(ids.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
+        u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+        # -log(1 - u), by its series where 1 - u would round u away.
+        wait = tl.where(u < 2.0**-5, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
+        noisy = (scores - tl.load(peaks + draw)) / temperature - tl.log(wait)
+        scores = tl.where(scores < tl.load(floors + draw), -float("inf"), noisy)
+    best, place = tl.max(scores, 0), draw * tl.num_programs(1) + tile
+    tl.store(best_scores + place, best)
+    # The lowest id among equals, and a valid one even among NaNs.
+    tl.store(best_ids + place, tl.min(tl.where(scores == best, ids, VOCABULARY - 1), 0))

@@ -1,0 +1,202 @@
+"""The back ends that there are, best first, and what each can do. It imports no device library, not even torch."""
+
+import logging
+import platform
+import sys
+from collections.abc import Container
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import metadata
+from typing import NamedTuple
+
+ENTRY_POINTS = "kvferry.backends"  # each names a `Candidate`, which ranks above the built-in ones
+OPERATIONS = ("write", "copy", "swap", "prefill", "prefix_prefill", "decode")
+HALVES = ("float16", "bfloat16")
+FIRST_WITH_BFLOAT16 = (8, 0)
+
+logger = logging.getLogger(__name__)
+
+
+class Gpu(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    memory: int
+    driver: str = ""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What one rank's attention asks of a back end."""
+
+    heads: int = 6
+    kv_heads: int = 2
+    head_dim: int = 64
+    block_size: int = 16
+    dtype: str = "float32"
+    kv_dtype: str = "float32"
+    # The kinds of layer, as (windowed, soft-capped). Libraries compile a kernel for each.
+    masks: tuple[tuple[bool, bool], ...] = ((False, False), (True, False), (False, True), (True, True))
+
+
+@dataclass(frozen=True)
+class Option:
+    """A speed-up that has its own self-test, and is left off if that fails."""
+
+    name: str
+    checks: tuple[str, ...]
+    packages: tuple[str, ...] = ()
+    oldest: tuple[int, int] = (0, 0)  # compute capability
+
+
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    device: str
+    opener: str  # "module:function". It takes a `Placement`, and returns a `Backend`.
+    packages: tuple[str, ...] = ()  # distributions
+    install: str = ""  # the command that brings them
+    options: tuple[Option, ...] = ()
+    patience: float = 120  # seconds for one check, with any compiling, before it counts as hung
+    machines: tuple[str, ...] = ()  # any, if empty
+    oldest: tuple[int, int] = (0, 0)  # compute capability
+    newest: tuple[int, int] = (99, 9)
+    dtypes: tuple[str, ...] = (*HALVES, "float32")
+    converts_kv: bool = True  # it reads a cache of another type than the queries'
+    head_dims: Container[int] = range(1, 1 << 16)
+    block_multiple: int = 16
+    soft_cap: bool = True
+
+    def misfit(self, needs: Needs, gpu: Gpu | None) -> str | None:
+        """Why it can't serve this model on this hardware, whatever is installed."""
+        if self.machines and platform.machine().lower() not in self.machines:
+            return f"it has no code for {platform.machine()} processors"
+        if gpu and gpu.capability < self.oldest:
+            return f"it needs compute capability {dotted(self.oldest)}, and this GPU has {dotted(gpu.capability)}"
+        if gpu and gpu.capability > self.newest:
+            return f"it stops at compute capability {dotted(self.newest)}, and this GPU has {dotted(gpu.capability)}"
+        if needs.dtype not in self.dtypes:
+            return f"it needs dtype {' or '.join(self.dtypes)}, not {needs.dtype}"
+        if needs.kv_dtype != needs.dtype and not self.converts_kv:
+            return f"it needs kv_cache_dtype to be {needs.dtype} like dtype, not {needs.kv_dtype}"
+        if needs.head_dim not in self.head_dims:
+            return f"it has no kernel for heads of size {needs.head_dim}"
+        if not self.soft_cap and any(capped for _, capped in needs.masks):
+            return "it has no soft cap, which this model's attention uses"
+        if needs.block_size % self.block_multiple:
+            return f"it needs block_size to be a multiple of {self.block_multiple}, not {needs.block_size}"
+        return None
+
+    def absence(self) -> str | None:
+        if missing := [package for package in self.packages if not installed(package)]:
+            return f"{', '.join(missing)} is not installed ({self.install})"
+        return None
+
+    def options_for(self, gpu: Gpu | None) -> list[Option]:
+        fitting = (option for option in self.options if not gpu or gpu.capability >= option.oldest)
+        return [option for option in fitting if all(map(installed, option.packages))]
+
+
+FUSED = Option("fused", ("rotate_and_cache", "linear", "activations", "norm", "draw"), ("triton",), (8, 0))
+GRAPHS = Option("graphs", ("capture",))
+
+_CUDA_EXTRA = "pip install '.[cuda]'"
+_PLAIN = Candidate("reference", "cuda", "kvferry.kernels.cuda.backend:with_reference", options=(FUSED,))
+_LIBRARY = replace(_PLAIN, options=(FUSED, GRAPHS), dtypes=HALVES, converts_kv=False, head_dims=range(8, 257, 8))
+
+BUILT_IN = (
+    replace(
+        _LIBRARY,
+        name="flash-attn-4",
+        opener="kvferry.kernels.cuda.attention.flash4:open_backend",
+        packages=("flash-attn-4",),
+        install="pip install '.[flash-attn]'",
+        patience=300,
+        oldest=(9, 0),
+        newest=(11, 9),
+    ),
+    replace(
+        _LIBRARY,
+        name="flash-attn",
+        opener="kvferry.kernels.cuda.attention.flash2:open_backend",
+        packages=("flash-attn",),
+        install="pip install --no-build-isolation 'flash-attn>=2.8,<3'",
+        oldest=(8, 0),
+        block_multiple=256,
+    ),
+    replace(
+        _LIBRARY,
+        name="flashinfer",
+        opener="kvferry.kernels.cuda.attention.flashinfer:open_backend",
+        packages=("flashinfer-python",),
+        install="pip install '.[flashinfer]'",
+        patience=900,  # it runs nvcc
+        oldest=(7, 5),
+        head_dims=(64, 128, 256),
+    ),
+    replace(
+        _PLAIN,
+        name="triton",
+        opener="kvferry.kernels.cuda.attention.triton:open_backend",
+        packages=("triton",),
+        install=_CUDA_EXTRA,
+        options=(FUSED, GRAPHS),
+        oldest=(8, 0),
+        head_dims=range(1, 257),
+    ),
+    replace(
+        _LIBRARY,
+        name="xformers",
+        opener="kvferry.kernels.cuda.attention.xformers:open_backend",
+        packages=("xformers",),
+        install=_CUDA_EXTRA,
+        options=(FUSED,),
+        newest=(9, 0),
+        dtypes=_PLAIN.dtypes,
+        converts_kv=True,
+        soft_cap=False,
+    ),
+    _PLAIN,
+    Candidate(
+        "cpu",
+        "cpu",
+        "kvferry.kernels.devices:open_fast_path",
+        packages=("llvmlite",),
+        install="pip install llvmlite",
+        machines=("x86_64", "amd64", "aarch64", "arm64"),
+    ),
+    Candidate("reference", "cpu", "kvferry.kernels.devices:open_reference"),
+)
+
+
+def candidates() -> list[Candidate]:
+    return [*_plugins(tuple(sys.path)), *BUILT_IN]
+
+
+def installed(package: str) -> str | None:
+    """Its version."""
+    return _version(package, tuple(sys.path))
+
+
+def dotted(capability: tuple[int, int]) -> str:
+    return "{}.{}".format(*capability)
+
+
+@cache
+def _version(package: str, _path: tuple[str, ...]) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+@cache
+def _plugins(_path: tuple[str, ...]) -> list[Candidate]:
+    found = []
+    for entry in metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            if not isinstance(candidate := entry.load(), Candidate):
+                raise TypeError(f"{entry.value} is not a Candidate")
+            found.append(candidate)
+        except Exception as error:  # someone else's package must not keep the built-in ones from serving
+            logger.warning("The back end '%s' can't be registered: %r", entry.name, error)
+    return found

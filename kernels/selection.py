@@ -1,0 +1,88 @@
+"""Picks the best back end that fits the model, is installed, and passes its self-test."""
+
+import difflib
+import logging
+from typing import NamedTuple
+
+from kvferry.kernels import registry
+from kvferry.kernels.registry import OPERATIONS, Candidate, Gpu, Needs
+from kvferry.kernels.selftest.process import Exam
+from kvferry.kernels.selftest.verdicts import failure_of
+
+CORE_CHECKS = (*OPERATIONS, "rotate_and_cache")
+
+logger = logging.getLogger(__name__)
+
+
+class NoBackend(RuntimeError):
+    """The back end that was asked for can't serve, or none can."""
+
+
+class Choice(NamedTuple):
+    candidate: Candidate
+    options: tuple[str, ...]
+
+
+def devices_of(name: str) -> list[str]:
+    """Where a back end of this name can run."""
+    known = registry.candidates()
+    if devices := [each.device for each in known if name in ("auto", each.name)]:
+        return devices
+    names = ["auto", *dict.fromkeys(each.name for each in known)]
+    hint = "".join(f"Did you mean '{near}'? " for near in difflib.get_close_matches(name, names, n=1))
+    raise NoBackend(f"There is no attention_backend '{name}'. {hint}Choose from: {', '.join(names)}.")
+
+
+def choose(device: str, name: str, needs: Needs, gpu: Gpu | None = None, gpu_index: int = 0) -> Choice:
+    if device not in devices_of(name):
+        raise NoBackend(f"attention_backend '{name}' can't run on device '{device}'. Leave attention_backend at auto.")
+    passed_over: dict[str, str] = {}
+    for candidate in registry.candidates():
+        if candidate.device != device or name not in ("auto", candidate.name):
+            continue
+        if reason := candidate.misfit(needs, gpu) or candidate.absence():
+            passed_over[candidate.name] = reason
+            continue
+        exam = Exam(candidate, needs, CORE_CHECKS, gpu, gpu_index)
+        # Whoever names a back end may have just mended it.
+        if failure := failure_of(exam, retry=name != "auto"):
+            passed_over[candidate.name] = f"it failed its self-test: {failure}"
+            if name == "auto":
+                logger.warning("The back end '%s' failed its self-test: %s. Trying the next.", candidate.name, failure)
+            continue
+        choice = Choice(candidate, _working_options(exam))
+        _announce(choice, gpu, passed_over)
+        return choice
+    if name != "auto":
+        raise NoBackend(
+            f"attention_backend '{name}' can't be used: {passed_over[name]}. "
+            "Mend that, or leave attention_backend at auto."
+        )
+    raise NoBackend(f"No back end works on device '{device}'. {_listed(passed_over)} Run `kvferry doctor`.")
+
+
+def _working_options(exam: Exam) -> tuple[str, ...]:
+    working: tuple[str, ...] = ()
+    for option in exam.candidate.options_for(exam.gpu):
+        if failure := failure_of(exam._replace(checks=option.checks, options=(*working, option.name))):
+            logger.warning("The speed-up '%s' failed its self-test: %s. Going on without it.", option.name, failure)
+        else:
+            working += (option.name,)
+    return working
+
+
+def _announce(choice: Choice, gpu: Gpu | None, passed_over: dict[str, str]) -> None:
+    slow = choice.candidate.name == "reference" and passed_over
+    logger.log(
+        logging.WARNING if slow else logging.INFO,
+        "Using the back end '%s'%s on %s%s.%s",
+        choice.candidate.name,
+        f" ({', '.join(choice.options)})" if choice.options else "",
+        gpu.name if gpu else "the CPU",
+        ", which is slow" if slow else "",
+        f" Passed over: {_listed(passed_over)}" if passed_over else "",
+    )
+
+
+def _listed(reasons: dict[str, str]) -> str:
+    return " ".join(f"'{name}': {reason}." for name, reason in reasons.items())

@@ -1,0 +1,89 @@
+"""Starts the self-test's child, and finds out how it ended. This side needs no torch."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from multiprocessing.connection import Connection
+from typing import IO, NamedTuple
+
+from kvferry.kernels.registry import Candidate, Gpu, Needs
+
+START, OPEN = "start", "open"  # the stages before the first check
+START_SECONDS = 300  # to import torch, perhaps from a network disk
+EXIT_SECONDS = 10
+REASON_LENGTH = 400
+
+
+class Exam(NamedTuple):
+    candidate: Candidate
+    needs: Needs
+    checks: tuple[str, ...]
+    gpu: Gpu | None = None
+    gpu_index: int = 0
+    options: tuple[str, ...] = ()
+
+
+class Failure(NamedTuple):
+    stage: str  # a check's name, START or OPEN
+    what: str
+
+    def __str__(self) -> str:
+        return f"{'loading it' if self.stage in (START, OPEN) else self.stage} {self.what}"
+
+
+def first_failure(exam: Exam) -> Failure | None:
+    """The child stops there: after a CUDA error, nothing else in a process can be trusted."""
+    ours, theirs = socket.socketpair()
+    with tempfile.TemporaryFile() as output, Connection(ours.detach()) as connection:
+        with theirs:
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                start_new_session=True,  # so that any compiler it has started can be stopped with it
+            )
+        try:
+            return _follow(exam, child, connection, output)
+        finally:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+            child.wait()
+
+
+def one_line(text: str) -> str:
+    line = " ".join(text.split()).rstrip(".")
+    half = REASON_LENGTH // 2  # compilers put the cause last, and libraries first
+    return line if len(line) <= REASON_LENGTH else f"{line[:half]} [...] {line[-half:]}"
+
+
+def ending(status: int, output: str) -> str:
+    """How a process died, and its last words."""
+    how = f"killed the process ({signal.strsignal(-status)})" if status < 0 else f"ended the process (status {status})"
+    last = output.strip().splitlines()[-1:]
+    return ": ".join([how, *map(one_line, last)])
+
+
+def _follow(exam: Exam, child: "subprocess.Popen[bytes]", connection: Connection, output: IO[bytes]) -> Failure | None:
+    stage = START
+    try:
+        connection.send_bytes(pickle.dumps(exam))
+        for stage in (START, OPEN, *exam.checks):
+            seconds = START_SECONDS if stage == START else exam.candidate.patience
+            if not connection.poll(seconds):
+                return Failure(stage, f"hung for {seconds:g} s")
+            if complaint := connection.recv():
+                return Failure(stage, one_line(complaint))
+    except (EOFError, ConnectionError):
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            child.wait(EXIT_SECONDS)
+        output.seek(0)
+        return Failure(stage, ending(child.returncode or 0, output.read().decode(errors="replace")))
+    return None

@@ -1,0 +1,71 @@
+"""Remembers on disk how each self-test ended, by device, versions and shape."""
+
+import contextlib
+import hashlib
+import json
+import os
+import platform
+import shutil
+import sys
+import tempfile
+import time
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+from kvferry.kernels.host import cache_folder, processor
+from kvferry.kernels.selftest.process import Exam, first_failure
+
+FAILURE_SECONDS = 3600  # a failure may have been a full GPU or a busy host, so it is soon tried again
+
+
+def failure_of(exam: Exam, retry: bool = False) -> str | None:
+    """None if it passes. `retry` doesn't trust a remembered failure."""
+    path = _folder() / f"{_key(exam)}.json"
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        if (known := json.loads(path.read_text())["failure"]) is None:
+            return None
+        if not retry and time.time() - path.stat().st_mtime < FAILURE_SECONDS:
+            return f"{known} (on an earlier start; `kvferry doctor` tests it afresh)"
+    failure = first_failure(exam)
+    verdict = str(failure) if failure else None
+    with contextlib.suppress(OSError):  # a read-only or full disk costs only the next start's time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            json.dump({"backend": exam.candidate.name, "needs": repr(exam.needs), "failure": verdict}, file)
+        os.replace(file.name, path)
+    return verdict
+
+
+def forget_all() -> None:
+    shutil.rmtree(_folder(), ignore_errors=True)
+
+
+def _folder() -> Path:
+    return cache_folder() / "verdicts"
+
+
+def _key(exam: Exam) -> str:
+    candidate = exam.candidate
+    for_options = (package for each in candidate.options if each.name in exam.options for package in each.packages)
+    packages = [_installation(package, tuple(sys.path)) for package in ("torch", *candidate.packages, *for_options)]
+    software = (_own_digest(), platform.python_version(), packages)
+    subject = (candidate.name, candidate.opener, exam.options, exam.checks, exam.needs)
+    return hashlib.sha256(repr((subject, software, exam.gpu or processor())).encode()).hexdigest()[:32]
+
+
+@cache
+def _installation(package: str, _path: tuple[str, ...]) -> str:
+    """Its version and its list of files, which tells two builds of one version apart."""
+    try:
+        distribution = metadata.distribution(package)
+    except metadata.PackageNotFoundError:  # on the path, but not installed
+        return package
+    files = hashlib.sha256((distribution.read_text("RECORD") or "").encode()).hexdigest()
+    return f"{package} {distribution.version} {files}"
+
+
+@cache
+def _own_digest() -> str:
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
