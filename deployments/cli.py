@@ -43,6 +43,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     for name, run, purpose in (
         ("serve", _serve, "serve a model over the OpenAI API"),
         ("plan", _plan, "show a model's memory needs and capacity, from its config alone"),
+        ("doctor", _doctor, "show versions and devices, and test every back end"),
         ("bench", bench.run, "measure latency and throughput, in process or of a server"),
     ):
         commands[name] = subparsers.add_parser(
@@ -60,6 +61,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     serve.add_argument("--min-replicas", type=int, metavar="N", help="of each pool")
     serve.add_argument("--max-replicas", type=int, metavar="N", help="of each pool")
     commands["plan"].add_argument("--gpu-memory", type=_size, metavar="SIZE", help="of each GPU, such as 80GiB")
+    commands["doctor"].add_argument("model", nargs="?", metavar="MODEL", help="test at this model's shape")
+    commands["doctor"].add_argument("--json", action="store_true", help="print the report as JSON")
     bench.add_arguments(commands["bench"])
     for command in commands.values():
         _add_engine_flags(command)
@@ -95,6 +98,12 @@ def _serve(args: argparse.Namespace, engine: dict[str, Any]) -> int:
         file.args["served_model_name"] = args.served_model_name
     port = file.http_options.get("port", 8000) if args.port is None else args.port
     return launch(file, args.host or file.http_options.get("host", "127.0.0.1"), port)
+
+
+def _doctor(args: argparse.Namespace, engine: dict[str, Any]) -> int:
+    from kvferry.deployments.doctor import run_doctor
+
+    return run_doctor(args.model, EngineSettings.parse(engine), args.json)
 
 
 def _plan(args: argparse.Namespace, engine: dict[str, Any]) -> int:

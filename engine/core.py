@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from kvferry.engine.cache.lease import Lease
 from kvferry.engine.cache.manager import CacheManager
 from kvferry.engine.cache.messages import Fetch, Grant, Home, Report, Wanted
+from kvferry.engine.errors import ConfigError
 from kvferry.engine.execution.executor import Executor
 from kvferry.engine.execution.sizing import size_cache
 from kvferry.engine.models.blueprint import Blueprint
@@ -50,15 +51,17 @@ class Engine:
         self.scheduler, self.executor, self.shipping, self.max_model_len = scheduler, executor, shipping, max_model_len
         self._link = link
         self._answer: Future[Grant | None] | None = None
+        self.overlaps = False  # a step is started before the last one's tokens are known
+        self._in_flight: Step | None = None
 
     def step(self) -> list[TokenEvent] | None:
         """Advance every scheduled sequence by one batch. None if there was nothing to run."""
         self.exchange()
-        step = self.scheduler.plan()
-        if step is None:
+        step = self.scheduler.plan(after=self._in_flight)
+        if step is None and self._in_flight is None:
             self.exchange()  # planning may have preempted a sequence
             return None
-        return self._run(step)
+        return self._run(step) if step and not self.overlaps else self._advance(step)
 
     def exchange(self, now: bool = False) -> None:
         """Take the manager's answer if it has come, and send the next report if one is due."""
@@ -92,6 +95,18 @@ class Engine:
             raise
         return self.scheduler.commit(step, outcome)
 
+    def _advance(self, step: Step | None) -> list[TokenEvent]:
+        """Start this step, and commit the one before it."""
+        last, self._in_flight = self._in_flight, None
+        try:
+            outcome = self.executor.advance(step.plan if step else None)
+        except BaseException:
+            for each in filter(None, (step, last)):
+                self.scheduler.roll_back(each)
+            raise
+        self._in_flight = step
+        return self.scheduler.commit(last, outcome) if last and outcome else []
+
     def _receive(self) -> None:
         if not (self._answer and self._answer.done()):
             return
@@ -106,11 +121,16 @@ class Engine:
 
 def start_engine(blueprint: Blueprint, executor: Executor, link: Link, name: str, identity: bytes) -> Engine:
     """Size and allocate the cache on ranks that have loaded their weights."""
-    settings = blueprint.settings
+    traits, *others = executor.call("traits")
+    if any(other != traits for other in others):
+        raise ConfigError("The ranks' GPUs have settled on different dtypes. Set dtype, or use GPUs of one kind.")
+    settings, blueprint = blueprint.settings, replace(blueprint, dtype=traits.dtype, kv_dtype=traits.kv_dtype)
     layout, max_model_len = size_cache(blueprint, min(executor.call("kv_memory")))
     executor.call("allocate", layout, max_model_len)
     shape = replace(blueprint.kv_shape(blueprint.shards[0]), kv_heads=blueprint.spec.kv_heads)
     lease = Lease(name, layout, Home(link.address, link.node, shape.block_bytes // layout.units_per_block))
     scheduler = Scheduler(lease, settings.max_num_seqs, identity if settings.enable_prefix_caching else None)
     shipping = Shipping(executor, layout, shape, [shard.kv_heads for shard in blueprint.shards], identity)
-    return Engine(scheduler, executor, link, shipping, max_model_len)
+    engine = Engine(scheduler, executor, link, shipping, max_model_len)
+    engine.overlaps = traits.overlaps
+    return engine

@@ -13,7 +13,7 @@ class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. The batch's rows are all chunks' tokens, in order."""
 
     start: int
-    token_ids: list[int]
+    token_ids: list[int]  # ~n stands for the token of the last step's nth pick, which isn't known yet
     tables: list["array[int]"]
 
 

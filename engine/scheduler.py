@@ -1,6 +1,7 @@
 """Which tokens run in each step. It has no tensors and no clock, and never waits for the cache manager."""
 
 import itertools
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -131,22 +132,31 @@ class Scheduler:
                 self.counters.cached_tokens += sequence.cached_tokens
         return True
 
-    def plan(self, copies_only: bool = False) -> Step | None:
-        """Spend one token budget on the running sequences. None if there is nothing to do until a grant comes."""
+    def plan(self, copies_only: bool = False, after: Step | None = None) -> Step | None:
+        """Spend one token budget on the running sequences. None if there is nothing to do until a grant comes.
+
+        `after` is a step in flight, whose sequences go on from tokens that the executor has yet to sample.
+        None may then also mean that it has to be committed first.
+        """
+        if after and self._must_commit(after):
+            return None
+        ahead = self._picks_to_follow(after) if after else {}
         if not copies_only and self.lease.exhausted and self._is_anyone_stuck():
             self._preempt(next(reversed(self.running.values())))
         step = Step(Plan(copies=[]), self.lease.granted)
-        for sequence in () if copies_only else self._candidates():
+        for sequence in () if copies_only else self._candidates(ahead):
             budget = self.lease.layout.chunk - step.rows
             if budget == 0 or len(step.entries) == self.max_num_seqs:
                 break
-            end = self.lease.extend(sequence, min(len(sequence.tokens), sequence.planned + budget))
+            end = self.lease.extend(
+                sequence, min(len(sequence.tokens) + (sequence in ahead), sequence.planned + budget)
+            )
             if sequence.warming:
                 step.entries.append(
                     Entry(sequence, sequence.stint, sequence.planned, sequence.planned, slice(0), slice(0))
                 )
             elif end > sequence.planned:  # or else it sits this step out
-                self._enter(step, sequence, end)
+                self._enter(step, sequence, end, ahead.get(sequence))
         step.plan.copies, self.lease.copies = self.lease.copies, []
         return step if step.entries or step.plan.copies else None
 
@@ -183,28 +193,43 @@ class Scheduler:
         self._by_request.setdefault(request.id, {})[choice] = sequence
         return sequence
 
-    def _candidates(self) -> list[Sequence]:
-        ready = [sequence for sequence in self.running.values() if sequence.planned < len(sequence.tokens)]
+    def _must_commit(self, step: Step) -> bool:
+        """A penalty needs the sampled token here. And a commit may free the blocks that a preemption would."""
+        sequences = (entry.sequence for entry in step.entries)
+        return self.lease.exhausted or any(each.alone or each.request.params.has_penalties for each in sequences)
+
+    def _picks_to_follow(self, step: Step) -> dict[Sequence, int]:
+        """Not those that end with their pick, nor those that fork at it."""
+        return {
+            sequence: picks.start
+            for sequence, stint, _, _, picks, _ in step.entries
+            if sequence.stint == stint and len(step.plan.picks[picks]) == 1 < sequence.max_tokens - sequence.generated
+        }
+
+    def _candidates(self, ahead: Container[Sequence] = ()) -> list[Sequence]:
+        ready = [each for each in self.running.values() if each.planned < len(each.tokens) or each in ahead]
         return [sequence for sequence in ready if sequence.alone][:1] or ready
 
     def _is_anyone_stuck(self) -> bool:
         first = self._candidates()[: self.max_num_seqs]
         return any(self.lease.extend(sequence, sequence.planned + 1) <= sequence.planned for sequence in first)
 
-    def _enter(self, step: Step, sequence: Sequence, end: int) -> None:
+    def _enter(self, step: Step, sequence: Sequence, end: int, last_pick: int | None) -> None:
         plan, params, start = step.plan, sequence.request.params, sequence.planned
         picks, scores = len(plan.picks), len(plan.scores)
-        plan.chunks.append(Chunk(start, sequence.tokens[start:end], [table[:] for table in sequence.tables]))
+        tokens = sequence.tokens[start:end] if last_pick is None else [~last_pick]
+        generated = sequence.generated + (last_pick is not None)
+        plan.chunks.append(Chunk(start, tokens, [table[:] for table in sequence.tables]))
         if sequence.scores is not None:
             for position in range(max(start, len(sequence.scores)), min(end, len(sequence.tokens) - 1)):
                 row = step.rows + position - start
                 plan.scores.append(Score(row, sequence.tokens[position + 1], params.prompt_logprobs or 0))
         step.rows += end - start
-        if end == len(sequence.tokens) and sequence.max_tokens:
-            banned = sequence.request.stop_ids if sequence.generated < params.min_tokens else frozenset()
+        if end >= len(sequence.tokens) and sequence.max_tokens:
+            banned = sequence.request.stop_ids if generated < params.min_tokens else frozenset()
             history = sequence.tokens[:] if params.has_penalties else []
             for choice in (sequence.choice, *sequence.followers):
-                plan.picks.append(Pick(step.rows - 1, params, choice, sequence.generated, banned, history))
+                plan.picks.append(Pick(step.rows - 1, params, choice, generated, banned, history))
         spans = slice(picks, len(plan.picks)), slice(scores, len(plan.scores))
         step.entries.append(Entry(sequence, sequence.stint, start, end, *spans))
         sequence.planned, sequence.stepless = end, False
@@ -261,5 +286,5 @@ class Scheduler:
         counters.swapped_in_blocks += kinds.count("swap_in")
         counters.transferred_blocks += kinds.count("import")
         for sequence, _, start, end, _, _ in step.entries:
-            decodes = sequence.generated > 0 and end == len(sequence.tokens)
+            decodes = sequence.generated > 0 and end >= len(sequence.tokens)
             counters.prefill_tokens += end - start - decodes

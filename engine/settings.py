@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from kvferry.engine.errors import ConfigError, explain, suggestion
 from kvferry.engine.sizes import GIB, Size
+from kvferry.kernels.registry import candidates
 
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -38,7 +39,7 @@ class EngineSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the model runs. `auto` takes a GPU if there is one."""
     dtype: Precision = "auto"
-    """The weights' type; `half` and `float` work too. `auto` keeps the checkpoint's."""
+    """The weights' type; `half` and `float` work too. `auto` keeps the checkpoint's, if the GPU has it."""
     max_model_len: int | None = Field(default=None, ge=2)
     """Most tokens in a prompt and its reply. Default: the model's context, or less if the KV cache is smaller."""
     max_num_seqs: int = Field(default=256, ge=1)
@@ -61,10 +62,11 @@ class EngineSettings(Settings):
     """The share of each GPU's memory for weights, activations and KV."""
     kv_cache_dtype: Precision = "auto"
     """The type of cached keys and values. `auto` follows `dtype`."""
-    attention_backend: Literal["auto", "cpu", "reference"] = "auto"
-    """`cpu` is the fast path; `reference` is plain PyTorch."""
+    attention_backend: str = "auto"
+    """`flash-attn-4`, `flash-attn`, `flashinfer`, `triton` or `xformers` on a GPU, `cpu` (the fast path), or
+    `reference` (plain PyTorch). `auto` takes the first of these that fits and passes its self-test."""
     enforce_eager: bool = False
-    """Call each operation from Python, not a recorded step. For debugging."""
+    """Call each operation from Python, not a recorded step, and overlap no steps. For debugging."""
     threads: int | None = Field(default=None, ge=1)
     """CPU threads of each rank. Default: the usable cores, shared among the ranks."""
     load_format: Literal["auto", "dummy"] = "auto"
@@ -79,6 +81,14 @@ class EngineSettings(Settings):
     def _spell_dtype(cls, dtype: object) -> str:
         name = str(dtype).removeprefix("torch.")
         return DTYPE_ALIASES.get(name, name)
+
+    @field_validator("attention_backend")
+    @classmethod
+    def _know_backend(cls, given: str) -> str:
+        name = given.lower().replace("_", "-").replace("triton-attn", "triton")  # as vLLM spells them
+        if name not in (known := {"auto", *(candidate.name for candidate in candidates())}):
+            raise ValueError(f"There is no back end '{given}'. {suggestion(name, known)}")
+        return name
 
     @model_validator(mode="after")
     def _one_cache_size(self) -> Self:

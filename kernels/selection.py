@@ -1,6 +1,5 @@
 """Picks the best back end that fits the model, is installed, and passes its self-test."""
 
-import difflib
 import logging
 from typing import NamedTuple
 
@@ -23,14 +22,9 @@ class Choice(NamedTuple):
     options: tuple[str, ...]
 
 
-def devices_of(name: str) -> list[str]:
+def devices_of(name: str) -> set[str]:
     """Where a back end of this name can run."""
-    known = registry.candidates()
-    if devices := [each.device for each in known if name in ("auto", each.name)]:
-        return devices
-    names = ["auto", *dict.fromkeys(each.name for each in known)]
-    hint = "".join(f"Did you mean '{near}'? " for near in difflib.get_close_matches(name, names, n=1))
-    raise NoBackend(f"There is no attention_backend '{name}'. {hint}Choose from: {', '.join(names)}.")
+    return {each.device for each in registry.candidates() if name in ("auto", each.name)}
 
 
 def choose(device: str, name: str, needs: Needs, gpu: Gpu | None = None, gpu_index: int = 0) -> Choice:

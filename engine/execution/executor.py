@@ -23,6 +23,11 @@ class Executor(ABC):
         outcome: Outcome = self.call("run", plan)[0]
         return outcome
 
+    def advance(self, plan: Plan | None) -> Outcome | None:
+        """Start this plan, then wait for the one that was started before it. Only if the ranks overlap steps."""
+        outcome: Outcome | None = self.call("advance", plan)[0]
+        return outcome
+
 
 class LocalExecutor(Executor):
     def __init__(self, blueprint: Blueprint) -> None:

@@ -1,6 +1,9 @@
 """One rank: its shard of the model, its KV store and swap space, and the steps that it runs on them."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import accumulate, groupby
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,86 +13,178 @@ from torch import Tensor
 from kvferry.engine.cache.layout import HOLE, CacheLayout
 from kvferry.engine.cache.messages import Copy
 from kvferry.engine.errors import ConfigError
+from kvferry.engine.execution.heaviest import heaviest_plans
 from kvferry.engine.execution.sizing import HEAD_ROWS, kv_memory, size_cache
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.decoder import Decoder
 from kvferry.engine.models.loader import load_weights
-from kvferry.engine.plan import Chunk, Outcome, Plan
+from kvferry.engine.plan import Chunk, Outcome, Pick, Plan, Score
+from kvferry.engine.sampling.queued import queue_descriptions, queue_samples
 from kvferry.engine.sampling.sampler import describe, sample
+from kvferry.engine.sizes import format_size
 from kvferry.kernels.collective import ALONE, Rendezvous
-from kvferry.kernels.devices import DeviceMissing, device_memory, open_backend
-from kvferry.kernels.operands import Batch
-from kvferry.kernels.pages import zeroed
+from kvferry.kernels.contract import SWAP_BYTES_AT_ONCE, MemoryUse, QueuedBackend
+from kvferry.kernels.devices import DeviceMissing, describe_gpu, device_memory, open_backend
+from kvferry.kernels.operands import Batch, Bounds
+from kvferry.kernels.selection import NoBackend
 
-SWAP_BYTES_AT_ONCE = 32 << 20
+
+class Traits(NamedTuple):
+    """What a rank has settled for its device."""
+
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    overlaps: bool  # it has `advance`
 
 
 class Runner:
     def __init__(self, blueprint: Blueprint, group: Rendezvous = ALONE) -> None:
-        settings = blueprint.settings
-        self.blueprint, self.shard = blueprint, blueprint.shards[group.rank]
+        settings, self.shard = blueprint.settings, blueprint.shards[group.rank]
         try:
-            self.backend = open_backend(blueprint.device, settings.attention_backend, settings.threads, group)
-        except DeviceMissing as error:
+            if blueprint.device == "cuda":
+                blueprint = blueprint.fitted_to(describe_gpu(group.gpu))
+            self.blueprint, self._memory = blueprint, device_memory(blueprint.device, group)
+            # Refuse what can't work before any download.
+            self._estimate = size_cache(blueprint, kv_memory(blueprint, self._memory), quiet=True)
+            needs = blueprint.needs(self.shard)
+            self.backend = open_backend(blueprint.device, settings.attention_backend, settings.threads, group, needs)
+            self._weights = load_weights(blueprint, self.shard, self.backend)
+        except (DeviceMissing, NoBackend) as error:
             raise ConfigError(str(error)) from None
-        self._kv_memory = kv_memory(blueprint, device_memory(self.backend.device, group.local_size))
-        size_cache(blueprint, self._kv_memory, quiet=True)  # refuse what can't work before any download
-        self._weights = load_weights(blueprint, self.shard, self.backend)
+        except torch.OutOfMemoryError:
+            raise ConfigError(
+                f"The GPU has no room for {format_size(blueprint.weight_bytes[group.rank])} of weights. "
+                "Stop the other processes that use it, or raise tensor_parallel_size."
+            ) from None
+        self._queue = self.backend if isinstance(self.backend, QueuedBackend) else None
+        self._pending: Callable[[], Outcome] | None = None
+        self._sampled: Tensor | None = None  # the last step's tokens, on the device
+
+    def traits(self) -> Traits:
+        overlaps = self._queue is not None and not self.blueprint.settings.enforce_eager
+        return Traits(self.blueprint.dtype, self.blueprint.kv_dtype, overlaps)
 
     def kv_memory(self) -> int:
-        return self._kv_memory
+        self._enter_thread()
+        measured = self._profile(self._queue) if self._queue and self._queue.memory_use() else None
+        return kv_memory(self.blueprint, self._memory, measured)
 
     def allocate(self, layout: CacheLayout, max_model_len: int) -> None:
-        blueprint, shape = self.blueprint, self.blueprint.kv_shape(self.shard)
-        self.store = self.backend.new_store(shape, layout.num_blocks)
-        self._swap = zeroed((max(1, layout.num_swap_blocks), *shape.portable), shape.dtype)
+        self._enter_thread()
+        blueprint, settings = self.blueprint, self.blueprint.settings
+        self.store = self.backend.new_store(blueprint.kv_shape(self.shard), layout.num_blocks)
+        self._swap = self.store.new_swap(layout.num_swap_blocks)
         self._decoder = Decoder(blueprint, self.shard, self.backend, self._weights, self.store, max_model_len)
         forward = self._decoder.forward
-        self._forward = forward if blueprint.settings.enforce_eager else self.backend.compile(forward, layout.chunk)
+        self._forward = forward if settings.enforce_eager else self.backend.compile(forward, layout.chunk)
+        if self._queue and not settings.enforce_eager:
+            sequences = min(settings.max_num_seqs, layout.chunk)
+            bounds = Bounds(len(layout.windows), sequences, layout.blocks_for(max_model_len))
+            self._forward = self._queue.capture(self._forward, bounds)
 
     def run(self, plan: Plan) -> Outcome:
         """Only rank 0 samples; the others return an empty outcome."""
+        if self._queue:
+            return self._start(self._queue, plan)()
         self._move(plan.copies)
         outcome = Outcome([], [])
+        for logits, scores, picks in self._logits(plan):
+            outcome.scores.extend(describe(logits[row].log_softmax(-1), token, top) for row, token, top in scores)
+            if picks:
+                outcome.samples.extend(sample(self.backend, logits, picks))
+        return outcome
+
+    def advance(self, plan: Plan | None) -> Outcome | None:
+        """Queue this plan, so that the device has work when it finishes the last one. Returns that one's outcome."""
+        assert self._queue
+        last, self._pending = self._pending, None
+        self._pending = self._start(self._queue, plan) if plan else None
+        return last() if last else None
+
+    def export(self, blocks: list[int]) -> NDArray[np.uint8]:
+        """This rank's heads in the portable layout. As bytes: they cross processes faster than a tensor does."""
+        self._enter_thread()
+        return self.store.export_blocks(blocks).view(torch.uint8).numpy()
+
+    def close(self) -> None:
+        self.backend.close()
+
+    def _enter_thread(self) -> None:
+        if self._queue:
+            self._queue.enter_thread()
+
+    def _profile(self, queue: QueuedBackend) -> MemoryUse | None:
+        """Everything but the cache is as it will be, graphs included."""
+        layout, context = self._estimate
+        try:
+            self.allocate(replace(layout, num_blocks=1), context)
+            for plan in heaviest_plans(layout, context, self.blueprint.settings.max_num_seqs):
+                self.run(plan)
+        except torch.OutOfMemoryError:
+            raise ConfigError(
+                f"A step of {layout.chunk:,} tokens at a context of {context:,} doesn't fit on the GPU beside the "
+                "weights. Lower max_num_batched_tokens or max_model_len, or raise tensor_parallel_size."
+            ) from None
+        measured = queue.memory_use()
+        del self.store, self._swap, self._decoder, self._forward
+        queue.release_memory()
+        return measured
+
+    def _start(self, queue: QueuedBackend, plan: Plan) -> Callable[[], Outcome]:
+        """`run`, up to where it would wait for the device."""
+        queue.enter_thread()
+        self._move(plan.copies)
+        tokens, samples, descriptions = [], [], []
+        for logits, scores, picks in self._logits(plan):
+            if scores:
+                rows, wanted, tops = map(list, zip(*scores, strict=True))
+                given = queue.upload(torch.tensor(wanted))
+                descriptions.append(queue_descriptions(queue, logits.log_softmax(-1), rows, given, tops))
+            if picks:
+                drawn, wait = queue_samples(queue, logits, picks)
+                tokens.append(drawn)
+                samples.append(wait)
+        if plan.picks:  # the other ranks get rank 0's tokens through a sum
+            own = torch.cat(tokens) if tokens else torch.zeros(len(plan.picks), dtype=torch.int64, device=queue.device)
+            self._sampled = queue.all_reduce(own)
+        return lambda: Outcome(
+            [each for wait in samples for each in wait()], [each for wait in descriptions for each in wait()]
+        )
+
+    def _logits(self, plan: Plan) -> Iterator[tuple[Tensor, list[Score], list[tuple[int, Pick]]]]:
+        """Run the batch. Yields, on rank 0, logits with the scores and picks that want them, by their rows there."""
         if not plan.chunks:
-            return outcome
-        hidden = self._forward(_batch(plan.chunks))
+            return
+        batch = _batch(plan.chunks)
+        hidden = self._forward(replace(batch, carried=self._sampled) if self._queue else batch)
         rows = sorted({pick.row for pick in plan.picks} | {score.row for score in plan.scores})
         for start in range(0, len(rows), HEAD_ROWS):
             wanted = rows[start : start + HEAD_ROWS]
             logits = self._decoder.logits(_select(hidden, wanted))
             if self.shard.rank == 0:
                 place = {row: index for index, row in enumerate(wanted)}
-                for row, token, top in plan.scores:
-                    if row in place:
-                        outcome.scores.append(describe(logits[place[row]].log_softmax(-1), token, top))
-                if picks := [(place[pick.row], pick) for pick in plan.picks if pick.row in place]:
-                    outcome.samples.extend(sample(self.backend, logits, picks))
-        return outcome
-
-    def export(self, blocks: list[int]) -> NDArray[np.uint8]:
-        """This rank's heads in the portable layout. As bytes: they cross processes faster than a tensor does."""
-        return self.store.export_blocks(blocks).view(torch.uint8).numpy()
-
-    def close(self) -> None:
-        self.backend.close()
+                scores = [score._replace(row=place[score.row]) for score in plan.scores if score.row in place]
+                yield logits, scores, [(place[pick.row], pick) for pick in plan.picks if pick.row in place]
 
     def _move(self, copies: list[Copy]) -> None:
         most = max(1, SWAP_BYTES_AT_ONCE // self.store.shape.block_bytes)
         for kind, alike in groupby(copies, lambda copy: copy.kind):
-            run = list(alike)
-            for start in range(0, len(run), most):
-                _, sources, targets, data = map(list, zip(*run[start : start + most], strict=True))
-                if kind == "copy":
-                    self.store.copy(sources, targets)
-                elif kind == "swap_out":
-                    self._swap[targets] = self.store.export_blocks(sources)
-                elif kind == "swap_in":
-                    self.store.import_blocks(targets, self._swap[sources])
-                else:
-                    heads = self.shard.kv_heads
-                    own = np.stack([block[..., heads.start : heads.stop, :] for block in data])
-                    self.store.import_blocks(targets, torch.from_numpy(own).view(self.store.shape.dtype))
+            _, sources, targets, data = map(list, zip(*alike, strict=True))
+            if kind == "swap_out":
+                self._swap.swap_out(sources, targets)
+            elif kind == "swap_in":
+                self._swap.swap_in(sources, targets)
+            else:
+                for part in (slice(start, start + most) for start in range(0, len(targets), most)):
+                    if kind == "copy":
+                        self.store.copy(sources[part], targets[part])
+                    else:
+                        self.store.import_blocks(targets[part], self._own_heads(data[part]))
+
+    def _own_heads(self, blocks: list[NDArray[np.uint8]]) -> Tensor:
+        heads = self.shard.kv_heads
+        own = np.stack([block[..., heads.start : heads.stop, :] for block in blocks])
+        return torch.from_numpy(own).view(self.store.shape.dtype)
 
 
 def _batch(chunks: list[Chunk]) -> Batch:

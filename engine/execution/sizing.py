@@ -7,21 +7,32 @@ from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.sizes import GIB, format_size
+from kvferry.kernels.contract import MemoryUse
 
 CPU_KV_BYTES = 4 * GIB
 HEAD_ROWS = 64  # rows whose logits are held at once
+GPU_RESERVE = GIB // 4  # left free whatever the settings: for swap's stages, and kernels that load later
 
 logger = logging.getLogger(__name__)
 
 
-def kv_memory(blueprint: Blueprint, memory: int) -> int:
-    """A rank's default KV memory, given all the memory of its GPU, or its share of the host's."""
+def kv_memory(blueprint: Blueprint, memory: int, measured: MemoryUse | None = None) -> int:
+    """A rank's default KV memory, given all the memory of its GPU, or its share of the host's.
+
+    Without a measured peak, the activations are estimated.
+    """
     settings, spec, weights = blueprint.settings, blueprint.spec, max(blueprint.weight_bytes)
     usable = int(memory * settings.gpu_memory_utilization) if blueprint.device == "cuda" else memory
     per_row = 4 * (3 * spec.mlp_size + 8 * spec.hidden_size)
     left = usable - weights - settings.max_num_batched_tokens * per_row - 3 * 4 * HEAD_ROWS * spec.vocab_size
+    if measured:
+        usable = max(0, min(usable, measured.peak + measured.spare - GPU_RESERVE))  # others may be using the GPU
+        left = usable - measured.peak
     if left <= 0:
-        remedy = "Raise tensor_parallel_size" if blueprint.device == "cuda" else "Use a machine with more memory"
+        remedy = "Use a machine with more memory"
+        if blueprint.device == "cuda":
+            halve = ", set dtype to a 16-bit type" if blueprint.dtype.itemsize > 2 else ""
+            remedy = f"Raise tensor_parallel_size or gpu_memory_utilization{halve}"
         raise ConfigError(
             f"'{blueprint.source.model}' doesn't fit: a rank's weights take {format_size(weights)}, and it has "
             f"{format_size(usable)} of {blueprint.device} memory for weights, activations and KV. "

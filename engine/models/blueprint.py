@@ -1,7 +1,7 @@
 """A model and its settings with every `auto` settled, from the config alone."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from kvferry.engine.models.spec import ModelSpec
 from kvferry.engine.models.weights import WeightMap
 from kvferry.engine.settings import EngineSettings
 from kvferry.kernels.operands import KVShape
+from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, Gpu, Needs
+from kvferry.kernels.selection import devices_of
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +47,29 @@ class Blueprint:
         dtype = _choose_dtype(settings.dtype, config.dtype, spec)
         kv_dtype = dtype if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
         return cls(source, settings, spec, _choose_device(settings), dtype, kv_dtype, _eos_ids(config, folder))
+
+    def fitted_to(self, gpu: Gpu) -> "Blueprint":
+        """With a dtype that this card has. Only a rank knows its card."""
+        if self.dtype != torch.bfloat16 or gpu.capability >= FIRST_WITH_BFLOAT16:
+            return self
+        lack, name = f"The {gpu.name} has no bfloat16", "float16"
+        if self.spec.overflows_float16:
+            lack, name = f"{lack}, and this model's activations overflow float16", "float32"
+        if self.settings.dtype != "auto":
+            raise ConfigError(f"{lack}. Set dtype to {name}.")
+        logger.warning("%s. Using %s.", lack, name)
+        dtype = getattr(torch, name)
+        return replace(self, dtype=dtype, kv_dtype=dtype if self.settings.kv_cache_dtype == "auto" else self.kv_dtype)
+
+    def needs(self, shard: Shard) -> Needs:
+        spec = self.spec
+        dtype, kv_dtype = (str(each).removeprefix("torch.") for each in (self.dtype, self.kv_dtype))
+        needs = Needs(len(shard.heads), len(shard.kv_heads), spec.head_dim, self.settings.block_size, dtype, kv_dtype)
+        if self.device == "cpu":  # one kernel serves every kind of layer, so models of one shape share a verdict
+            return needs
+        return replace(
+            needs, masks=tuple(sorted({(bool(window), bool(spec.attention_cap)) for window in spec.windows}))
+        )
 
     @cached_property
     def groups(self) -> LayerGroups:
@@ -91,11 +116,14 @@ def _read_config(model: str, folder: Path) -> Any:
 
 
 def _choose_device(settings: EngineSettings) -> str:
-    if settings.attention_backend == "cpu" and settings.device == "cuda":
-        raise ConfigError("attention_backend 'cpu' can't run on device 'cuda'. Leave attention_backend at auto.")
-    if settings.device != "auto":
-        return settings.device
-    return "cuda" if settings.attention_backend != "cpu" and torch.cuda.is_available() else "cpu"
+    name, devices = settings.attention_backend, devices_of(settings.attention_backend)
+    if settings.device == "auto":
+        return "cuda" if "cpu" not in devices or ("cuda" in devices and torch.cuda.is_available()) else "cpu"
+    if settings.device not in devices:
+        raise ConfigError(
+            f"attention_backend '{name}' can't run on device '{settings.device}'. Leave attention_backend at auto."
+        )
+    return settings.device
 
 
 def _choose_dtype(asked: str, stored: torch.dtype | None, spec: ModelSpec) -> torch.dtype:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from kvferry.engine.plan import Pick, Sample
 from kvferry.engine.request import TokenLogprobs
+from kvferry.engine.sampling.params import SamplingParams
 from kvferry.kernels.contract import Backend
 from kvferry.kernels.operands import Draw
 
@@ -29,14 +30,14 @@ def sample(backend: Backend, logits: Tensor, picks: Sequence[tuple[int, Pick]]) 
     draws = []
     for row, pick in picks:
         params = pick.params
-        temperature = min(params.temperature, HOTTEST) if params.temperature >= GREEDY_BELOW else 0.0
+        temperature = temperature_of(params)
         if row not in floors:
             if params.logprobs is not None:
                 raw[row] = logits[row].log_softmax(-1)
             if pick.banned or pick.history or params.logit_bias:
-                _adjust(logits[row], pick)
+                adjust(logits[row], pick)
             floors[row] = _floor(logits[row], pick, temperature) if temperature else -math.inf
-        draws.append(Draw(row, temperature, _noise_key(pick) if temperature else 0, floors[row], params.top_p))
+        draws.append(Draw(row, temperature, noise_key(pick) if temperature else 0, floors[row], params.top_p))
     tokens = backend.draw(logits, draws)
     return [
         Sample(token, describe(raw[row], token, pick.params.logprobs or 0) if row in raw else None)
@@ -51,12 +52,16 @@ def describe(logprobs: Tensor, token: int, top: int) -> TokenLogprobs:
     return TokenLogprobs(token, float(on_host[token]), rank, list(zip(ids.tolist(), values.tolist(), strict=True)))
 
 
-def _noise_key(pick: Pick) -> int:
+def temperature_of(params: SamplingParams) -> float:
+    return min(params.temperature, HOTTEST) if params.temperature >= GREEDY_BELOW else 0.0
+
+
+def noise_key(pick: Pick) -> int:
     message = struct.pack("<qII", pick.params.seed, pick.choice, pick.generated)
     return int.from_bytes(hashlib.blake2b(message, digest_size=8).digest(), "little")
 
 
-def _adjust(logits: Tensor, pick: Pick) -> None:
+def adjust(logits: Tensor, pick: Pick) -> None:
     params = pick.params
     if params.logit_bias:
         logits[list(params.logit_bias)] += logits.new_tensor(list(params.logit_bias.values()))

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvferry.kernels.contract import AttentionKernel, Forward, KVStore, Matrix, MemoryUse, QueuedBackend
-from kvferry.kernels.cuda import draw
 from kvferry.kernels.cuda.attention.paged import PagedAttention
+from kvferry.kernels.cuda.draw import Lots, pick_plainly, queue_draws
 from kvferry.kernels.cuda.graphs import DecodeGraphs
 from kvferry.kernels.cuda.staging import Stager
 from kvferry.kernels.cuda.store import CudaStore
@@ -94,7 +94,7 @@ class CudaBackend(ReferenceBackend, QueuedBackend):
         return QueuedBackend.draw(self, logits, draws)
 
     def queue_draws(self, logits: Tensor, draws: Sequence[Draw], floors: Tensor | None = None) -> Tensor:
-        return draw.queue_draws(self.streams, self._pick, logits, draws, floors)
+        return queue_draws(self.streams, self._pick, logits, draws, floors)
 
     def capture(self, forward: Forward, bounds: Bounds) -> Forward:
         # A graph pads its batch, so a rank without one would sum tensors of another size than the others.
@@ -138,11 +138,11 @@ class CudaBackend(ReferenceBackend, QueuedBackend):
                 return self._fused.activate(parts, gated, activation, soft_cap)
         return activate(parts, gated, activation, soft_cap)
 
-    def _pick(self, logits: Tensor, lots: "draw.Lots") -> Tensor:
+    def _pick(self, logits: Tensor, lots: Lots) -> Tensor:
         if self._fused:
             with self._or_without(FUSED.name):
                 return self._fused.pick(logits, lots)
-        return draw.pick_plainly(logits, lots)
+        return pick_plainly(logits, lots)
 
     def _all_ranks_have(self, option: str) -> bool:
         return not self.all_reduce(self.upload(torch.tensor([int(option not in self.options)]))).item()

@@ -25,7 +25,11 @@ class Lots(NamedTuple):
 
 
 def queue_draws(
-    streams: Streams, pick: Callable[[Tensor, Lots], Tensor], logits: Tensor, draws: Sequence[Draw], floors: Tensor | None
+    streams: Streams,
+    pick: Callable[[Tensor, Lots], Tensor],
+    logits: Tensor,
+    draws: Sequence[Draw],
+    floors: Tensor | None,
 ) -> Tensor:
     if not any(draw.temperature for draw in draws):
         winners, rows = logits.argmax(-1), [draw.row for draw in draws]
@@ -45,7 +49,7 @@ def pick_plainly(logits: Tensor, lots: Lots) -> Tensor:
 
 
 def _lots(streams: Streams, logits: Tensor, peaks: Tensor, draws: Sequence[Draw], floors: Tensor | None) -> Lots:
-    def column(field: str, dtype: type) -> Tensor:
+    def column(field: str, dtype: type[np.generic]) -> Tensor:
         values = np.array([getattr(draw, field) for draw in draws], dtype)
         return streams.upload(torch.from_numpy(values.view(np.int64) if dtype is np.uint64 else values))
 

@@ -36,7 +36,7 @@ class Staged:
         self.token_ids, self.positions, self.sequence_of_row, self.starts, self.lengths, self.key_starts = (
             numbers[offset : offset + len(vector)] for offset, vector in zip(offsets, vectors, strict=True)
         )
-        if batch.carried is not None:
+        if batch.carried is not None and batch.token_ids.min() < 0:
             ids = self.token_ids
             ids.copy_(torch.where(ids < 0, batch.carried.index_select(0, (~ids).clamp(min=0)), ids))
         self._slots: dict[int, Tensor] = {}

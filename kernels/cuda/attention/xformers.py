@@ -72,7 +72,11 @@ class XformersAttention(PagedAttention):
             rows = [share] * len(run) if folded else counts[run.start : run.stop].tolist()
             mask = fmha.BlockDiagonalMask.from_seqlens(rows, list(map(len, tokens)), device=self.streams.device)
             if not folded:  # a lone row sees all that was gathered for it
-                mask = mask.make_local_attention_from_bottomright(window) if window else mask.make_causal_from_bottomright()
+                mask = (
+                    mask.make_local_attention_from_bottomright(window)
+                    if window
+                    else mask.make_causal_from_bottomright()
+                )
             span = slice(int(batch.starts[run.start]), int(batch.starts[run.stop]))
             yield Call(span, self.streams.upload(torch.from_numpy(np.concatenate(slots))), mask, folded)
 

@@ -1,0 +1,28 @@
+"""The steps that need the most memory. A GPU runs them before its cache is sized, which also compiles its kernels."""
+
+from array import array
+
+from kvferry.engine.cache.layout import CacheLayout
+from kvferry.engine.plan import Chunk, Pick, Plan, Score
+from kvferry.engine.sampling.params import MAX_LOGPROBS, SamplingParams
+
+SHORT = 64  # tokens of the sequences beside the longest
+
+
+def heaviest_plans(layout: CacheLayout, context: int, max_num_seqs: int) -> list[Plan]:
+    """A whole chunk at the end of the context, and a full batch of decodes. They use block 0 alone."""
+    params = SamplingParams(top_k=50, top_p=0.9, logprobs=MAX_LOGPROBS, seed=0)
+
+    def chunk(end: int, rows: int) -> Chunk:
+        return Chunk(end - rows, [0] * rows, [array("i", [0] * layout.blocks_for(end)) for _ in layout.windows])
+
+    def picks(rows: range) -> list[Pick]:
+        return [Pick(row, params, 0, 0, frozenset(), []) for row in rows]
+
+    rows, sequences = min(layout.chunk, context), min(layout.chunk, max_num_seqs)
+    prefills = [chunk(context, rows)]
+    while len(prefills) < sequences and (left := layout.chunk - sum(len(each.token_ids) for each in prefills)):
+        prefills.append(chunk(context, min(rows, left)))
+    scores = [Score(row, 0, MAX_LOGPROBS) for row in range(rows - 1)]
+    decodes = [chunk(context, 1), *[chunk(min(context, SHORT), 1)] * (sequences - 1)]
+    return [Plan([], prefills, picks(range(rows - 1, rows)), scores), Plan([], decodes, picks(range(sequences)))]
