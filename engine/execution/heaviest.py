@@ -10,7 +10,7 @@ SHORT = 64  # tokens of the sequences beside the longest
 
 
 def heaviest_plans(layout: CacheLayout, context: int, max_num_seqs: int) -> list[Plan]:
-    """A whole chunk at the end of the context, and a full batch of decodes. They use block 0 alone."""
+    """Prefill at the end of the context, decode of a full batch, and both at once. They use block 0 alone."""
     params = SamplingParams(top_k=50, top_p=0.9, logprobs=MAX_LOGPROBS, seed=0)
 
     def chunk(end: int, rows: int) -> Chunk:
@@ -20,9 +20,11 @@ def heaviest_plans(layout: CacheLayout, context: int, max_num_seqs: int) -> list
         return [Pick(row, params, 0, 0, frozenset(), []) for row in rows]
 
     rows, sequences = min(layout.chunk, context), min(layout.chunk, max_num_seqs)
-    prefills = [chunk(context, rows)]
-    while len(prefills) < sequences and (left := layout.chunk - sum(len(each.token_ids) for each in prefills)):
-        prefills.append(chunk(context, min(rows, left)))
+    wholes = [chunk(context, min(rows, layout.chunk - start)) for start in range(0, layout.chunk, rows)][:sequences]
     scores = [Score(row, 0, MAX_LOGPROBS) for row in range(rows - 1)]
-    decodes = [chunk(context, 1), *[chunk(min(context, SHORT), 1)] * (sequences - 1)]
-    return [Plan([], prefills, picks(range(rows - 1, rows)), scores), Plan([], decodes, picks(range(sequences)))]
+    shorts = [chunk(min(context, SHORT), 1)] * (sequences - 1)
+    return [
+        Plan([], wholes, picks(range(rows - 1, rows)), scores),
+        Plan([], [*shorts, chunk(context, min(rows, layout.chunk - len(shorts)))], picks(range(sequences))),
+        Plan([], [*shorts, chunk(context, 1)], picks(range(sequences))),
+    ]

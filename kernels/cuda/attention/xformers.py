@@ -1,12 +1,13 @@
 """xformers' CUTLASS kernel, which runs on cards as old as a V100. It has no paging, so the pages are gathered."""
 
+import logging
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from xformers.ops import fmha
 
 from kvferry.kernels.cuda.attention.paged import PagedAttention
 from kvferry.kernels.cuda.backend import CudaBackend
@@ -29,6 +30,7 @@ class Call(NamedTuple):
 class XformersAttention(PagedAttention):
     def __init__(self, stager: Stager) -> None:
         super().__init__(stager)
+        self._fmha = load_fmha()
         self._step: Staged | None = None
         self._calls: dict[tuple[int, int | None, int, int], list[Call]] = {}  # of that step
 
@@ -51,10 +53,10 @@ class XformersAttention(PagedAttention):
                 given = given.reshape(-1, kv_heads, dim)
             elif share > 1:
                 seen = [each.repeat_interleave(share, dim=1) for each in seen]
-            # By name: left to choose, it takes kernels that the self-test's batches never reach.
-            attended = fmha.memory_efficient_attention_forward(
-                given[None], seen[0][None], seen[1][None], attn_bias=mask, scale=layer.scale, op=fmha.cutlass.FwOp
-            )
+            inputs = self._fmha.Inputs(given[None], seen[0][None], seen[1][None], attn_bias=mask, scale=layer.scale)
+            # Not through `memory_efficient_attention`. That refuses to run unless xformers' extension matches
+            # torch's CUDA version, though this kernel ships with torch; and it picks other kernels for some batches.
+            attended, _ = self._fmha.cutlass.FwOp.apply(inputs, needs_gradient=False)
             wanted.copy_(attended.reshape(wanted.shape))
         return result
 
@@ -70,7 +72,7 @@ class XformersAttention(PagedAttention):
             ]
             folded = bool(counts[run.start] == 1)
             rows = [share] * len(run) if folded else counts[run.start : run.stop].tolist()
-            mask = fmha.BlockDiagonalMask.from_seqlens(rows, list(map(len, tokens)), device=self.streams.device)
+            mask = self._fmha.BlockDiagonalMask.from_seqlens(rows, list(map(len, tokens)), device=self.streams.device)
             if not folded:  # a lone row sees all that was gathered for it
                 mask = (
                     mask.make_local_attention_from_bottomright(window)
@@ -79,6 +81,20 @@ class XformersAttention(PagedAttention):
                 )
             span = slice(int(batch.starts[run.start]), int(batch.starts[run.stop]))
             yield Call(span, self.streams.upload(torch.from_numpy(np.concatenate(slots))), mask, folded)
+
+
+def load_fmha() -> Any:
+    """With flash-attn hidden: xformers can't be imported beside flash-attn 4, or beside a broken flash-attn 2."""
+    logging.getLogger("xformers").setLevel(logging.ERROR)  # it warns of an extension that we don't use
+    modules: dict[str, Any] = sys.modules
+    hidden, modules["flash_attn"] = modules.get("flash_attn"), None
+    try:
+        from xformers.ops import fmha
+    finally:
+        modules["flash_attn"] = hidden
+        if hidden is None:
+            del modules["flash_attn"]
+    return fmha
 
 
 def _runs(tokens: list[int], decodes: list[bool]) -> Iterator[range]:

@@ -1,0 +1,106 @@
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvferry.kernels import conformance
+from kvferry.kernels.conformance import ALL_CHECKS, BLOCKS, Case, Trial, WrongNumbers
+from kvferry.kernels.cuda import fused
+from kvferry.kernels.cuda.graphs import buckets
+from kvferry.kernels.cuda.streams import Streams
+from kvferry.kernels.operands import Bounds, Draw
+from kvferry.kernels.reference.attention import ReferenceAttention
+from support.gpu import DenseAttention, TapedStreams, simulated
+
+SMALL = Case(4, 2, 8)
+
+
+@pytest.mark.parametrize("case", [SMALL, replace(SMALL, dtype=torch.bfloat16, kv_dtype=torch.float16)], ids=str)
+@pytest.mark.parametrize("check", ALL_CHECKS)
+def test_the_plain_operations_conform(check, case):
+    ALL_CHECKS[check](Trial(simulated(), case))
+
+
+@pytest.mark.parametrize("check", conformance.CACHE_CHECKS)
+def test_the_reference_kernel_reads_the_cuda_store(check):
+    ALL_CHECKS[check](Trial(simulated(lambda _: ReferenceAttention(), options=()), Case(3, 3, 12, 32, torch.float16)))
+
+
+def test_only_decode_batches_are_replayed():
+    backend = simulated()
+    conformance.check_capture(Trial(backend, SMALL))
+    assert backend.streams.replays == 3
+
+
+def test_a_kernel_that_bakes_the_hosts_lengths_into_its_graph_is_caught():
+    class Baking(DenseAttention):
+        def attend(self, queries, keys, values, layer, step):
+            return super().attend(queries, keys, values, replace(layer, window=int(step.host_lengths.max())), step)
+
+    with pytest.raises(WrongNumbers):
+        conformance.check_capture(Trial(simulated(Baking), SMALL))
+
+
+def test_the_padding_of_a_graph_writes_to_no_block():
+    trial = Trial(simulated(), SMALL)
+    store, backend = trial.stores()[0], trial.backend
+    table, layer = trial.matrices(50, 64)[0], conformance.AttentionLayer(1, 1, 4, 1.0)
+    before = store.export_blocks(range(BLOCKS))
+    captured = backend.capture(
+        lambda batch: backend.rotate_and_cache(backend.embed(table, batch), store, layer, batch), Bounds(2, 8, BLOCKS)
+    )
+    captured(trial.batch([(3, 1)] * 5))
+    assert backend.streams.replays == 1
+    assert (store.export_blocks(range(BLOCKS)) != before).flatten(4).any(-1).sum() == 5 * 2  # keys and values
+
+
+@pytest.mark.parametrize(
+    ("sequences", "expected"), [(1, [1]), (3, [1, 2, 3]), (20, [1, 2, 4, 8, 16, 20]), (4096, [448, 480, 512])]
+)
+def test_buckets_reach_the_largest_batch(sequences, expected):
+    assert buckets(sequences)[-len(expected) :] == expected
+
+
+def test_a_failed_capture_falls_back_to_plain_steps_with_one_line(monkeypatch, caplog):
+    def recorder(_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(TapedStreams, "recorder", recorder)
+    conformance.check_capture(Trial(simulated(strict=False), SMALL))
+    (line,) = caplog.messages
+    assert "'graphs' has failed" in line and "stream is capturing" in line
+    with pytest.raises(RuntimeError, match="capturing"):  # in the self-test
+        conformance.check_capture(Trial(simulated(), SMALL))
+
+
+@pytest.mark.parametrize("check", ["norm", "activations", "rotate_and_cache", "draw"])
+def test_a_fused_kernel_that_fails_is_replaced_with_one_line(caplog, check):
+    class Broken:
+        def __getattr__(self, name):
+            raise RuntimeError("ptxas failed")
+
+    backend = simulated(strict=False)
+    backend._fused = Broken()
+    ALL_CHECKS[check](Trial(backend, SMALL))
+    (line,) = caplog.messages
+    assert "'fused' has failed" in line and "ptxas" in line
+
+
+def test_a_triton_that_cannot_be_imported_leaves_the_plain_operations(monkeypatch, caplog):
+    monkeypatch.delattr(fused, "launch", raising=False)
+    monkeypatch.setitem(sys.modules, f"{fused.__name__}.launch", None)
+    conformance.check_norm(Trial(simulated(options=("fused",), strict=False), SMALL))
+    assert "'fused' has failed" in caplog.text
+
+
+def test_a_step_keeps_its_tensors_on_the_device_and_reads_none_back():
+    """A meta tensor has no values to read, and most operations refuse to mix it with the host's."""
+    trial = Trial(simulated(options=(), streams=lambda: Streams(torch.device("meta"))), SMALL)
+    backend, forward = trial.backend, conformance._two_layers(trial, 1.0)
+    batch = trial.batch([(20, 7), (3, 1)])
+    batch.token_ids[0] = ~0
+    hidden = forward(replace(batch, carried=torch.zeros(1, dtype=torch.int64, device="meta")))
+    assert backend.queue_draws(hidden, [Draw(0), Draw(3, 0.7, 2**64 - 1, 0.0, 0.5)]).is_meta
+    with pytest.raises(NotImplementedError):
+        backend.draw(hidden, [Draw(0)])

@@ -1,0 +1,204 @@
+"""The engine on the CUDA back end, with the stand-ins of `support.gpu` for the GPU."""
+
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from kvferry.engine import LLM, ConfigError, SamplingParams
+from kvferry.engine.execution import runner
+from kvferry.engine.execution.sizing import GPU_RESERVE
+from kvferry.engine.plan import Plan
+from kvferry.kernels import devices, selection
+from kvferry.kernels.contract import MemoryUse
+from kvferry.kernels.registry import Gpu
+from support import plugins, simulation
+from support.gpu import CountedStreams, DenseAttention
+from support.models import greedy, judge, largest_error, random_model, random_prompt, tiny
+
+GIB = 1 << 30
+SMALL = {"skip_tokenizer_init": True, "max_model_len": 96, "max_num_seqs": 6, "max_num_batched_tokens": 24}
+
+
+@pytest.fixture(autouse=True)
+def registered(tmp_path, monkeypatch):
+    """test_backend.py holds these back ends to the reference, so their self-tests would only take time."""
+    monkeypatch.syspath_prepend(plugins.register(tmp_path, "SIMULATED", "SIMULATED_CARD"))
+    monkeypatch.setattr(selection, "failure_of", lambda exam, retry=False: None)
+
+
+def generate(name, prompts, params, **settings):
+    with LLM(tiny(name), **SMALL | {"num_kv_blocks": 64} | settings) as llm:
+        return llm.generate(prompts, params, use_tqdm=False), llm
+
+
+@pytest.mark.parametrize("name", ["gemma2", "qwen3", "opt-350m", "gpt2"])
+def test_overlapped_graphs_match_transformers_through_swaps_and_cached_prefixes(name):
+    prompts = [random_prompt(length, seed) for seed, length in ((0, 40), (1, 12), (2, 30), (0, 40), (3, 1))]
+    outputs, llm = generate(name, prompts, greedy(30), num_kv_blocks=12 if name == "gemma2" else 9)
+    assert max(largest_error(judge(tiny(name)), output) for output in outputs) < 1e-3
+    assert llm.counters.swapped_in_blocks and llm.engine.executor.runner.backend.streams.replays > 20
+
+
+def test_every_sampling_setting_gives_the_tokens_of_the_plain_sampler():
+    settings = [
+        {"temperature": 0},
+        {"temperature": 0, "top_k": 3, "logprobs": 0},
+        {"top_k": 5, "logprobs": 3},
+        {"top_p": 0.6, "min_p": 0.05},
+        {"temperature": 2.0, "min_p": 0.4, "top_k": 300},
+        {"n": 3, "logprobs": 2, "prompt_logprobs": 2},
+        {"repetition_penalty": 1.5, "frequency_penalty": 1.0, "presence_penalty": 0.5},
+        {"logit_bias": {7: 100}, "stop_token_ids": [7], "min_tokens": 5},
+        {"max_tokens": 0, "prompt_logprobs": 1},
+        {"max_tokens": 1},
+    ]
+    params = [SamplingParams(**{"seed": seed, "max_tokens": 12} | each) for seed, each in enumerate(settings)]
+    prompts = [random_prompt(5 + 4 * seed, seed) for seed in range(len(params))]
+    ours, theirs = (generate("llama", prompts, params, attention_backend=name)[0] for name in ("auto", "reference"))
+
+    def entries(output):
+        rows = [*(output.prompt_logprobs or []), *(row for each in output.outputs for row in each.logprobs or [])]
+        return [(token, entry.rank, entry.logprob) for row in rows for token, entry in (row or {}).items()]
+
+    for our, their in zip(ours, theirs, strict=True):
+        assert [(each.token_ids, each.finish_reason) for each in our.outputs] == [
+            (each.token_ids, each.finish_reason) for each in their.outputs
+        ]
+        assert entries(our) == [(token, rank, pytest.approx(value, abs=1e-4)) for token, rank, value in entries(their)]
+    assert len(ours[7].outputs[0].token_ids) == 6 and entries(ours[8])
+
+
+@pytest.mark.parametrize(("enforce_eager", "carried"), [(False, 9), (True, 0)])
+def test_each_decode_step_is_started_before_the_last_token_is_read(monkeypatch, enforce_eager, carried):
+    seen, start = [], runner.Runner._start
+    monkeypatch.setattr(runner.Runner, "_start", lambda *given: seen.extend(given[2].chunks) or start(*given))
+    generate("llama", random_prompt(10), greedy(10), enforce_eager=enforce_eager)
+    assert len(seen) == 10
+    assert sum(chunk.token_ids == [~0] for chunk in seen) == carried
+
+
+def test_a_step_that_ran_past_a_stop_leaves_no_trace():
+    prompt = random_prompt(30)
+    with LLM(tiny("llama"), num_kv_blocks=8, **SMALL) as llm:
+        stopped = SamplingParams(temperature=0, logit_bias={7: 100}, stop_token_ids=[7], min_tokens=1, logprobs=0)
+        (first,) = llm.generate(prompt, stopped, use_tqdm=False)
+        assert len(first.outputs[0].token_ids) == llm.counters.generated_tokens == 2
+        longer = {"prompt_token_ids": [*prompt["prompt_token_ids"], *first.outputs[0].token_ids, 9, 9]}
+        (second,) = llm.generate(longer, greedy(8), use_tqdm=False)
+        assert largest_error(judge(tiny("llama")), second) < 1e-3
+        assert llm.cache_manager.members["local"].tables.counts().held == 0
+
+
+@pytest.mark.slow
+def test_two_ranks_carry_the_same_tokens(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", f"{tmp_path}:{plugins.__file__.rpartition('/support')[0]}")
+    prompts = [random_prompt(30), random_prompt(9, 1), random_prompt(5, 2)]
+    outputs, llm = generate("gemma2", prompts, greedy(12), tensor_parallel_size=2, attention_backend="simulated")
+    assert llm.engine.overlaps
+    assert max(largest_error(judge(tiny("gemma2")), output) for output in outputs) < 1e-3
+
+
+class OverlappingToy(simulation.ToyModel):
+    pending, sampled, carried = None, (), 0
+
+    def advance(self, plan):
+        last, self.pending = self.pending, None
+        if plan:
+            OverlappingToy.carried += sum(chunk.token_ids[0] < 0 for chunk in plan.chunks)
+            chunks = [
+                chunk._replace(token_ids=[self.sampled[~each].token if each < 0 else each for each in chunk.token_ids])
+                for chunk in plan.chunks
+            ]
+            self.pending = self.run(Plan(plan.copies, chunks, plan.picks))
+            self.sampled = self.pending.samples
+        return last
+
+
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)], ids=str)
+def test_overlap_survives_aborts_preemptions_drains_and_lost_messages(monkeypatch, seeds):
+    monkeypatch.setattr(simulation, "ToyModel", OverlappingToy)
+    totals = Counter()
+    for seed in seeds:
+        world, chance = simulation.World(seed, replicas=2, tier=seed % 2, faults=0.05), random.Random(seed).random
+        for _ in range(300):
+            for action, probability in ((world.submit, 0.16), (world.abort, 0.01), (world.restart_manager, 0.005)):
+                if chance() < probability:
+                    action()
+            if chance() < 0.01:
+                world.replace_replica(drain=chance() < 0.7)
+            for engine in world.engines.values():
+                engine.overlaps = True
+            world.tick()
+        world.finish()
+        totals += world.totals()
+    assert OverlappingToy.carried > totals["generated_tokens"] / 2
+    assert all(totals[kind] for kind in ("aborts", "swapped_in_blocks", "copied_blocks", "migrations", "rollbacks"))
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def plug(name="A100", capability=(8, 0), peak=0, spare=1 << 40):
+        for module in (runner, devices):
+            monkeypatch.setattr(module, "describe_gpu", lambda _: Gpu(name, capability, GIB))
+        monkeypatch.setattr(CountedStreams, "use", MemoryUse(peak, spare))
+
+    return plug
+
+
+@pytest.mark.parametrize(
+    ("spare", "kv_bytes"), [(GIB, 2 << 20), (GPU_RESERVE + (1 << 20), 1 << 20)], ids=["alone", "beside another process"]
+)
+def test_the_cache_gets_what_the_measured_peak_leaves(card, spare, kv_bytes):
+    card(peak=GIB // 2 - (2 << 20), spare=spare)
+    _, llm = generate(
+        "llama", random_prompt(5), greedy(2), device="cuda", gpu_memory_utilization=0.5, num_kv_blocks=None
+    )
+    store = llm.engine.executor.runner.store
+    assert store.num_blocks == kv_bytes // store.shape.block_bytes
+
+
+def test_the_peak_is_measured_after_the_largest_steps(card, monkeypatch):
+    card()
+    seen, attend = set(), DenseAttention.attend
+
+    def watch(kernel, queries, keys, values, layer, step):
+        seen.add((len(queries), step.sequences, int(step.host_lengths.max())))
+        return attend(kernel, queries, keys, values, layer, step)
+
+    monkeypatch.setattr(DenseAttention, "attend", watch)
+    LLM(tiny("llama"), device="cuda", num_kv_blocks=8, **SMALL).close()
+    assert seen == {(24, 1, 96), (24, 6, 96), (6, 6, 96)}
+
+
+def test_too_little_gpu_memory_is_an_error_with_a_remedy(card, monkeypatch):
+    card(peak=GIB)
+    with pytest.raises(ConfigError, match=r"doesn't fit.*gpu_memory_utilization"):
+        LLM(tiny("llama"), device="cuda", **SMALL)
+
+    def attend(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(DenseAttention, "attend", attend)
+    with pytest.raises(ConfigError, match=r"24 tokens at a context of 96.*Lower max_num_batched_tokens"):
+        LLM(tiny("llama"), device="cuda", **SMALL)
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "dtype", "said"),
+    [
+        ("llama", (8, 0), torch.bfloat16, []),
+        ("llama", (7, 5), torch.float16, ["The card has no bfloat16. Using float16."]),
+        ("gemma2", (7, 0), torch.float32, ["activations overflow float16. Using float32."]),
+    ],
+)
+def test_the_dtype_is_one_that_the_card_and_the_model_can_bear(card, tmp_path, caplog, name, capability, dtype, said):
+    card("card", capability)
+    random_model(name).bfloat16().save_pretrained(tmp_path / "model")
+    with LLM(tmp_path / "model", device="cuda", num_kv_blocks=16, **SMALL) as llm:
+        assert len(caplog.messages) == len(said) and all(map(str.endswith, caplog.messages, said))
+        assert llm.engine.executor.runner.store.shape.dtype == llm.engine.shipping._shape.dtype == dtype
+    if said:
+        with pytest.raises(ConfigError, match=f"Set dtype to {str(dtype).removeprefix('torch.')}"):
+            LLM(tmp_path / "model", device="cuda", dtype="bfloat16", **SMALL)

@@ -1,0 +1,130 @@
+import itertools
+import logging
+from dataclasses import replace
+
+import pytest
+
+from kvferry.kernels import registry, selection
+from kvferry.kernels.registry import Gpu, Needs
+from kvferry.kernels.selection import NoBackend, choose
+
+GIB = 1 << 30
+V100, T4, RTX_2060, A100, H100, B200 = CARDS = [
+    Gpu("Tesla V100", (7, 0), 16 * GIB),
+    Gpu("Tesla T4", (7, 5), 16 * GIB),
+    Gpu("GeForce RTX 2060", (7, 5), 6 * GIB),
+    Gpu("A100", (8, 0), 80 * GIB),
+    Gpu("H100", (9, 0), 80 * GIB),
+    Gpu("B200", (10, 0), 180 * GIB),
+]
+PACKAGES = {
+    "flash-attn-4": "flash-attn-4",
+    "flash-attn": "flash-attn",
+    "flashinfer": "flashinfer-python",
+    "triton": "triton",
+    "xformers": "xformers",
+}
+EVERY_SET = [set(names) for count in range(6) for names in itertools.combinations(PACKAGES, count)]
+
+SOLAR = Needs(16, 4, 128, 16, "float16", "float16", ((False, False),))
+GEMMA = Needs(32, 16, 128, 16, "bfloat16", "bfloat16", ((False, True), (True, True)))
+GEMMA_FLOAT32 = replace(GEMMA, dtype="float32", kv_dtype="float32")
+
+# Best first. The reference comes after them all.
+RANKINGS = [
+    (V100, SOLAR, "xformers"),
+    (T4, SOLAR, "flashinfer xformers"),
+    (RTX_2060, SOLAR, "flashinfer xformers"),
+    (RTX_2060, replace(SOLAR, head_dim=80), "xformers"),
+    (T4, replace(SOLAR, block_size=256), "flashinfer xformers"),
+    *((card, GEMMA_FLOAT32, "") for card in (V100, T4, RTX_2060)),
+    (A100, SOLAR, "flashinfer triton xformers"),
+    (A100, GEMMA, "flashinfer triton"),
+    (A100, replace(GEMMA, block_size=256), "flash-attn flashinfer triton"),
+    (A100, GEMMA_FLOAT32, "triton"),
+    (H100, SOLAR, "flash-attn-4 flashinfer triton xformers"),
+    (H100, GEMMA, "flash-attn-4 flashinfer triton"),
+    (H100, replace(GEMMA, block_size=256), "flash-attn-4 flash-attn flashinfer triton"),
+    (H100, replace(SOLAR, kv_dtype="float32"), "triton xformers"),
+    (H100, replace(SOLAR, head_dim=12), "triton"),
+    (B200, SOLAR, "flash-attn-4 flashinfer triton"),
+]
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    """Sets which libraries are installed, and which back ends and options fail their self-tests."""
+
+    def arrange(libraries, failing=()):
+        packages = {PACKAGES[name] for name in libraries}
+        monkeypatch.setattr(registry, "installed", lambda package: "1.0" if package in packages else None)
+
+        def failure_of(exam, retry=False):
+            return "decode hung" if {exam.candidate.name, *exam.options} & set(failing) else None
+
+        monkeypatch.setattr(selection, "failure_of", failure_of)
+
+    return arrange
+
+
+@pytest.mark.parametrize(("card", "needs", "ranking"), RANKINGS)
+def test_auto_takes_the_best_that_is_installed(machine, card, needs, ranking):
+    for libraries in EVERY_SET:
+        machine(libraries)
+        expected = next((name for name in ranking.split() if name in libraries), "reference")
+        assert choose("cuda", "auto", needs, card).candidate.name == expected, libraries
+
+
+@pytest.mark.parametrize(("card", "needs", "ranking"), RANKINGS)
+def test_each_failure_leads_to_the_next_with_one_line(machine, caplog, card, needs, ranking):
+    names = [*ranking.split(), "reference"]
+    for count, expected in enumerate(names):
+        machine(PACKAGES, failing=names[:count])
+        caplog.clear()
+        assert choose("cuda", "auto", needs, card).candidate.name == expected
+        assert sum("Trying the next" in message for message in caplog.messages) == count
+    machine(PACKAGES, failing=names)
+    with pytest.raises(NoBackend, match="kvferry doctor"):
+        choose("cuda", "auto", needs, card)
+
+
+@pytest.mark.parametrize(
+    ("card", "libraries", "failing", "options"),
+    [
+        (H100, PACKAGES, [], ("fused", "graphs")),
+        (H100, PACKAGES, ["fused"], ("graphs",)),
+        (H100, PACKAGES, ["graphs"], ("fused",)),
+        (A100, ["flashinfer"], [], ("graphs",)),
+        (A100, ["triton"], ["triton"], ("fused",)),
+        (T4, PACKAGES, [], ("graphs",)),  # Triton's compiler is kept away from the old cards
+        (V100, PACKAGES, [], ()),
+    ],
+)
+def test_speed_ups_are_on_where_they_fit_and_pass(machine, card, libraries, failing, options):
+    machine(libraries, failing)
+    assert choose("cuda", "auto", SOLAR, card).options == options
+
+
+@pytest.mark.parametrize(
+    ("name", "card", "needs", "reason"),
+    [
+        ("triton", T4, SOLAR, "needs compute capability 8.0, and this GPU has 7.5"),
+        ("flash-attn", A100, SOLAR, "block_size to be a multiple of 256, not 16"),
+        ("xformers", A100, GEMMA, "no soft cap"),
+        ("flashinfer", A100, GEMMA_FLOAT32, "dtype float16 or bfloat16, not float32"),
+        ("flash-attn-4", H100, GEMMA, r"not installed \(pip install '.\[flash-attn\]'\)"),
+        ("triton", A100, GEMMA, "failed its self-test: decode hung"),
+    ],
+)
+def test_a_named_kernel_that_cannot_serve_is_an_error_that_says_why(machine, name, card, needs, reason):
+    machine(PACKAGES.keys() - {"flash-attn-4"}, failing=["triton"])
+    with pytest.raises(NoBackend, match=reason):
+        choose("cuda", name, needs, card)
+
+
+def test_falling_to_the_reference_is_a_warning_with_the_remedy(machine, caplog):
+    machine([])
+    choose("cuda", "auto", SOLAR, V100)
+    (record,) = caplog.records
+    assert record.levelno == logging.WARNING
+    assert "'xformers': xformers is not installed (pip install '.[cuda]')" in record.getMessage()
