@@ -4,7 +4,6 @@ import subprocess
 import tomllib
 from importlib.metadata import version
 
-import pytest
 import yaml
 
 from support.chart import CHART, EXAMPLES, needs
@@ -42,7 +41,6 @@ def test_the_chart_names_this_versions_images():
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == PROJECT["version"]
 
 
-@pytest.mark.skipif("cuda" not in PROJECT["optional-dependencies"], reason="There is no extra `cuda` yet")
 def test_the_cuda_images_extras_exist():
     assert (
         set(dict(stages()["cuda"])["ARG"].removeprefix("EXTRAS=").split(",")) <= PROJECT["optional-dependencies"].keys()
