@@ -6,8 +6,10 @@ from pydantic import Field, model_validator
 
 from kvferry.engine.cache.manager import Transfers
 from kvferry.engine.errors import suggestion
+from kvferry.engine.request import Pooling
 from kvferry.engine.settings import EngineSettings, Settings
 from kvferry.engine.sizes import Size
+from kvferry.engine.text.tools import FormatName
 
 Role = Literal["both", "prefill", "decode"]
 SAME_IN_EVERY_POOL = ("revision", "max_model_len")  # a stream must be able to move to any pool
@@ -69,6 +71,32 @@ class CacheSettings(Settings):
         return bool(self.host_size or self.disk_dir)
 
 
+class LimitSettings(Settings):
+    max_body_size: Size = 16 << 20
+    """Of an HTTP body or a gRPC message."""
+    max_json_depth: int = Field(default=64, ge=8, le=200)
+    max_json_containers: int = Field(default=200_000, ge=1)
+    """Objects and arrays in a body."""
+    max_json_members: int = Field(default=200_000, ge=1)
+    """Keys of all the objects in a body."""
+    max_prompts: int = Field(default=2048, ge=1)
+    """Prompts or embedding inputs in a request."""
+    max_n: int = Field(default=128, ge=1)
+    max_choices: int = Field(default=4096, ge=1)
+    """Prompts times `n`."""
+    max_stop_strings: int = Field(default=64, ge=0)
+    max_stop_length: int = Field(default=1024, ge=1)
+    """Characters in a stop string."""
+    max_logprobs: int = Field(default=20, ge=0)
+    """Alternatives at each position."""
+    max_schema_size: Size = 256 << 10
+    """Of a request's schemas, regular expression or choices, as JSON."""
+    max_queue: int = Field(default=4096, ge=1)
+    """Prompts at each ingress that have had no token yet. Past it, requests get a 429."""
+    max_unread_tokens: int = Field(default=32_768, ge=1)
+    """Tokens kept for a client that reads too slowly. Past it, its request is ended."""
+
+
 class AppSettings(Settings):
     model: str = Field(min_length=1)
     """A Hugging Face name or a folder."""
@@ -76,10 +104,15 @@ class AppSettings(Settings):
     """The model's name in the API. Default: `model`."""
     chat_template: str | None = None
     """A Jinja template, in place of the model's own."""
+    tool_call_format: Literal["auto"] | FormatName = "auto"
+    """How the model writes tool calls. `auto` goes by its chat template."""
+    pooling: Pooling = "mean"
+    """Whether an embedding is the mean of a text's last hidden states, or that of its last token."""
     engine: EngineSettings = EngineSettings()
     pools: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")], PoolSettings]
     """Default: one pool, `main`, with one replica."""
     cache: CacheSettings = CacheSettings()
+    limits: LimitSettings = LimitSettings()
     frontend_replicas: int = Field(default=1, ge=1)
     """Replicas of each of the ingress, the tokenizer and the detokenizer."""
     replica_wait_s: float = Field(default=900, gt=0)

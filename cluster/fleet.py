@@ -55,6 +55,7 @@ class Fleet:
         self.pools, self.handles, self.manager = pools, handles, manager
         self.members: dict[str, Member] = {}
         self._departed_counters: Counter[str] = Counter()
+        self._departed_timings: Counter[str] = Counter()
         self._refreshed = asyncio.Event()
         self._polling = asyncio.Lock()
         self._waking: dict[str, asyncio.Task[None]] = {}
@@ -70,11 +71,19 @@ class Fleet:
             total.update(member.status.counters)
         return dict(total)
 
+    def timings(self) -> dict[str, float]:
+        total = Counter(self._departed_timings)
+        for member in self.members.values():
+            total.update(member.status.timings)
+        return dict(total)
+
     async def refresh(self) -> None:
         async with self._polling:
             dead = [name for names in await asyncio.gather(*map(self._poll, self.pools)) for name in names]
             for name in dead:
-                self._departed_counters.update(self.members.pop(name).status.counters)
+                status = self.members.pop(name).status
+                self._departed_counters.update(status.counters)
+                self._departed_timings.update(status.timings)
             self.manager.call("forget", dead)
             self._refreshed.set()
             self._refreshed = asyncio.Event()

@@ -28,7 +28,8 @@ SILENT_REPLICA_SECONDS = 1800  # above any step; the ingress reports a dead repl
 class ManagerView(NamedTuple):
     pid: int
     blocks: dict[str, BlockCounts]  # by replica
-    tier_units: dict[str, int]  # by node
+    swapped: dict[str, tuple[int, int]]  # by replica: sequences, and their blocks
+    tiers: dict[str, dict[str, int]]  # by node: units, host_bytes and disk_bytes
 
 
 class ManagerActor:
@@ -38,6 +39,7 @@ class ManagerActor:
         self._manager = CacheManager(uuid.uuid4().int >> 64, transfers)
         self._replicas_heard: dict[str, float] = {}
         self._tiers_heard: dict[str, float] = {}
+        self._tier_sizes: dict[str, dict[str, int]] = {}
         self._heard = time.monotonic()
         end_when(lambda: time.monotonic() - self._heard > ABANDONED_SECONDS)
 
@@ -53,7 +55,7 @@ class ManagerActor:
         return self._manager.hot.hottest(tokens)
 
     def update_tier(
-        self, node: str, address: str, epoch: int | None, added: list[Name], removed: list[Name]
+        self, node: str, address: str, epoch: int | None, added: list[Name], removed: list[Name], sizes: dict[str, int]
     ) -> int | None:
         """With no epoch, `added` is all that the tier has. Returns the epoch to send next: None asks for all."""
         tiers = self._manager.tiers
@@ -63,7 +65,7 @@ class ManagerActor:
             return None
         tiers[node].names.difference_update(removed)
         tiers[node].names.update(added)
-        self._tiers_heard[node] = time.monotonic()
+        self._tiers_heard[node], self._tier_sizes[node] = time.monotonic(), sizes
         return self._manager.epoch
 
     def forget(self, replicas: list[str]) -> None:
@@ -74,11 +76,18 @@ class ManagerActor:
             self._manager.forget(replica)
             self._replicas_heard.pop(replica, None)
         for node in [node for node, heard in self._tiers_heard.items() if now - heard > SILENT_TIER_SECONDS]:
-            del self._manager.tiers[node], self._tiers_heard[node]
+            del self._manager.tiers[node], self._tiers_heard[node], self._tier_sizes[node]
 
     def view(self) -> ManagerView:
-        blocks = {name: member.tables.counts() for name, member in self._manager.members.items()}
-        return ManagerView(os.getpid(), blocks, {node: len(tier.names) for node, tier in self._manager.tiers.items()})
+        tables = {name: member.tables for name, member in self._manager.members.items()}
+        return ManagerView(
+            pid=os.getpid(),
+            blocks={name: each.counts() for name, each in tables.items()},
+            swapped={name: (len(each.swapped), len(each.swap.references)) for name, each in tables.items()},
+            tiers={
+                node: {"units": len(tier.names)} | self._tier_sizes[node] for node, tier in self._manager.tiers.items()
+            },
+        )
 
 
 def end_when(abandoned: Callable[[], bool]) -> None:

@@ -1,7 +1,7 @@
 """What the ingress and the engine replicas say to each other."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from kvferry.engine.request import Request, TokenEvent
 
@@ -19,6 +19,7 @@ class Submission(NamedTuple):
     request: Request
     cause: Literal["new", "migration", "handover", "resume"] = "new"
     luggage: Luggage | None = None
+    waited: float = 0.0  # seconds since it arrived, or since its last token
 
 
 class Opened(NamedTuple):
@@ -57,3 +58,5 @@ class ReplicaStatus:
     retiring: bool
     failure: str | None
     counters: dict[str, int]
+    timings: dict[str, float]
+    gpus: list[dict[str, Any]]  # of its host

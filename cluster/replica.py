@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import ray
@@ -28,8 +29,10 @@ from kvferry.engine.core import Engine, Link, start_engine
 from kvferry.engine.errors import EngineFailure
 from kvferry.engine.execution.executor import Executor, LocalExecutor
 from kvferry.engine.models.blueprint import Blueprint
-from kvferry.engine.request import Request
+from kvferry.engine.request import Limits, Request
+from kvferry.engine.sampling.grammars import Grammars
 from kvferry.engine.sampling.params import SamplingParams
+from kvferry.kernels.nvml import GpuLoad, NoDriver, gpu_loads
 from kvferry.kernels.portable import Unit
 
 RETRY_SECONDS = 0.2  # before a report goes to a manager that has just failed
@@ -49,6 +52,7 @@ class ReplicaSpec:
     manager: ManagerSpec
     cache: CacheSettings
     tier_identity: bytes  # names the application's disk folder
+    limits: Limits
 
 
 class Replica:
@@ -58,6 +62,7 @@ class Replica:
         self.name, self.spec = name, spec
         self.failure: str | None = None
         self.retiring = False
+        self._gpus: list[GpuLoad] = []
         self._events = asyncio.get_running_loop()
         self._manager = spec.manager.connect()
         self._tier = connect_tier(spec.manager, spec.cache, spec.tier_identity) if spec.cache.has_tiers else None
@@ -78,7 +83,10 @@ class Replica:
         engine = await asyncio.to_thread(self._build_engine)
         self._courier = Courier(engine.shipping, engine.scheduler.lease.home.unit_bytes, self._tier)
         self.loop = EngineLoop(engine, lambda events: self.traffic.on_events(events), self._fail_from_thread)
-        self.traffic = Traffic(self.loop, self._courier, self._dock.address, self.spec.settings.role == "prefill")
+        grammars = partial(Grammars, self.spec.blueprint.source, self.spec.limits.vocab_size, self.spec.limits.eos_ids)
+        self.traffic = Traffic(
+            self.loop, self._courier, self._dock.address, self.spec.settings.role == "prefill", grammars
+        )
         self.loop.start()
         await asyncio.gather(*map(asyncio.wrap_future, ready), return_exceptions=True)
         await self._warm_up()
@@ -97,10 +105,15 @@ class Replica:
             retiring=self.retiring,
             failure=self.failure,
             counters=asdict(engine.scheduler.counters),
+            timings=dict(self.traffic.timings),
+            gpus=[gpu._asdict() for gpu in self._gpus],
         )
 
     async def check_health(self) -> None:
         self.traffic.sweep()
+        if self.spec.blueprint.device == "cuda":
+            with suppress(NoDriver):
+                self._gpus = await asyncio.to_thread(gpu_loads)
         if (seconds := self.loop.seconds_in_step) > self.spec.settings.step_timeout_s:
             self._fail(f"A step has run for {seconds:.0f} s, above step_timeout_s.")
         if not self.failure:

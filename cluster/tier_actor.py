@@ -75,7 +75,9 @@ class TierActor:
             # It never creates the manager: when that is gone for good, so is the application.
             with contextlib.suppress(RayError, ValueError):
                 manager = ray.get_actor(self._manager_name, NAMESPACE)
-                self._epoch = await manager.update_tier.remote(self._node, self._dock.address, epoch, added, removed)
+                self._epoch = await manager.update_tier.remote(
+                    self._node, self._dock.address, epoch, added, removed, self._tiers.sizes()
+                )
                 self._heard = time.monotonic()
 
     async def _work(self, function: Callable[..., T], *arguments: Any) -> T:

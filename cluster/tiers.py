@@ -137,6 +137,9 @@ class Tiers:
         self.host, self.disk = host, disk
         self._changed: set[Name] = set()
 
+    def sizes(self) -> dict[str, int]:
+        return {"host_bytes": self.host.size, "disk_bytes": self.disk.size if self.disk else 0}
+
     def names(self) -> set[Name]:
         return {*self.host.units, *(self.disk.sizes if self.disk else ())}
 

@@ -4,8 +4,10 @@ import asyncio
 import threading
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from kvferry.cluster.courier import Courier, pack
@@ -14,7 +16,9 @@ from kvferry.cluster.engine_loop import EngineLoop
 from kvferry.cluster.messages import Closed, Luggage, Moved, Notice, Opened, Submission
 from kvferry.cluster.outbox import Outbox
 from kvferry.cluster.tasks import spawn
+from kvferry.cluster.timings import observe
 from kvferry.engine.request import TokenEvent
+from kvferry.engine.sampling.grammars import Grammars, Guide
 from kvferry.engine.text.detokenizer import CONTEXT_TOKENS
 from kvferry.kernels.portable import Unit
 
@@ -30,9 +34,13 @@ class Stored(NamedTuple):
 class Traffic:
     """Its methods run on the event loop, but for those that say otherwise."""
 
-    def __init__(self, loop: EngineLoop, courier: Courier, address: str, hands_over: bool) -> None:
+    def __init__(
+        self, loop: EngineLoop, courier: Courier, address: str, hands_over: bool, grammars: Callable[[], Grammars]
+    ) -> None:
         self._loop, self._scheduler, self._courier = loop, loop.engine.scheduler, courier
         self._address, self._hands_over = address, hands_over
+        self._grammars, self._compiler = cache(grammars), ThreadPoolExecutor(2)
+        self.timings: dict[str, float] = {}
         self._events = asyncio.get_running_loop()
         self._outboxes: defaultdict[str, Outbox] = defaultdict(Outbox)
         self._channel_of: dict[str, str] = {}
@@ -45,16 +53,20 @@ class Traffic:
         self._flushed = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._silent: set[str] = set()  # requests that have had no event yet
+        self._waiting_since: dict[str, float] = {}
 
     def submit(self, submission: Submission) -> None:
-        channel, request, cause, luggage = submission
+        channel, request, cause, luggage, waited = submission
         outbox = self._outboxes[channel]
         outbox.requests.add(request.id)
-        outbox.hold(Opened(replace(request, prompt=request.prompt[-CONTEXT_TOKENS:])))
+        outbox.hold(Opened(replace(request, prompt=request.prompt[-CONTEXT_TOKENS:], grammar=None)))
         self._channel_of[request.id] = channel
 
-        def add() -> None:
-            self._scheduler.add(request)
+        since = time.monotonic() - waited
+
+        def add(guides: dict[int, Guide] | None = None) -> None:
+            self._scheduler.add(request, guides)
+            self._waiting_since[request.id] = since
             self._silent.add(request.id)
             self._scheduler.counters.migrations += cause == "migration"
             self._scheduler.counters.resumes += cause == "resume"
@@ -63,7 +75,20 @@ class Traffic:
                     sequence.fetching = True
                     self._events.call_soon_threadsafe(spawn, self._collect(luggage, sequence.choice, sequence.id))
 
-        self._loop.post(add)
+        async def compile_then_add() -> None:
+            try:
+                guides = await self._events.run_in_executor(self._compiler, lambda: self._grammars().guides(request))
+            except Exception as error:  # the tokenizer has passed this grammar, so it is our own fault
+                failure = f"The engine couldn't load the constraint: {error}"
+                event = TokenEvent(request.id, min(request.choices), 0, [], finish_reason="error", error=failure)
+                return self._send([event], [request.id], urgent=True)
+            if request.id in self._channel_of:  # or else it was aborted meanwhile
+                self._loop.post(lambda: add(guides))
+
+        if request.grammar:
+            spawn(compile_then_add())
+        else:
+            self._loop.post(add)
 
     async def stream(self, channel: str) -> AsyncIterator[list[Notice]]:
         """When its reader goes, so do the channel's requests."""
@@ -164,6 +189,11 @@ class Traffic:
         finishing = {event.request_id for event in events if event.finish_reason}
         urgent = bool(finishing) or not self._silent.isdisjoint(requests)
         self._silent -= requests
+        now = time.monotonic()
+        for request_id, index in {event.request_id: event.index for event in events}.items():
+            if since := self._waiting_since.get(request_id):  # the replica's own trial has none
+                observe(self.timings, "between_tokens" if index else "first_token", now - since)
+                self._waiting_since[request_id] = now
         self._send(events, [each for each in finishing if not self._scheduler.sequences(each)], urgent)
         for request_id in requests if self._hands_over else ():
             sequences = self._scheduler.sequences(request_id)
@@ -171,6 +201,8 @@ class Traffic:
                 self._move(request_id, "handover")
 
     def _send(self, notices: list[Any], ended: list[str], urgent: bool) -> None:
+        for request_id in ended:
+            self._waiting_since.pop(request_id, None)
         with self._lock:
             first = not self._pending
             self._pending += notices
@@ -192,6 +224,7 @@ class Traffic:
             return
         packed = self._loop.engine.move_out(request_id)
         self._silent.discard(request_id)
+        del self._waiting_since[request_id]
         luggage = None
         if packed:
             luggage = Luggage(self._address, request_id, {choice: tokens for choice, (tokens, _) in packed.items()})

@@ -1,5 +1,6 @@
 # OPT-125m, on a GPU if the cluster has one and otherwise on the CPU. It has no chat template.
 http_options: {host: 127.0.0.1, port: 8000}
+grpc_options: {port: 9000, grpc_servicer_functions: [kvferry.deployments.grpc.service.add_to_server]}
 
 # Serve's fast path: without it a streamed token costs several times the CPU.
 controller_options:

@@ -12,7 +12,7 @@ from kvferry.cluster.inventory import check_resources, default_device, placement
 from kvferry.cluster.manager_actor import ManagerSpec
 from kvferry.cluster.pinning import PinningRouter
 from kvferry.cluster.replica import ReplicaSpec
-from kvferry.deployments.blueprints import anchored, pool_blueprints
+from kvferry.deployments.blueprints import anchored, describe_model, pool_blueprints
 from kvferry.deployments.engine import EngineDeployment
 from kvferry.deployments.gateway import GatewaySpec
 from kvferry.deployments.ingress import IngressDeployment
@@ -22,8 +22,6 @@ from kvferry.engine.environment import warn_of_mistyped_variables
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.identity import model_identity
 from kvferry.engine.models.preflight import check_checkpoint
-from kvferry.engine.request import Limits
-from kvferry.engine.text.tokenizer import Tokenizer
 
 # Above any prompt that the ingress lets in. Serve's own limit is 4 MiB.
 MESSAGE_ENV = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(512 << 20)}
@@ -54,8 +52,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
         )
 
     first = next(iter(blueprints.values()))
-    source, context = first.source, first.settings.max_model_len or first.spec.context
-    limits = Limits(first.spec.vocab_size, context, first.eos_ids | Tokenizer(source).eos_ids)
+    model, text = describe_model(settings, first, first.settings.max_model_len or first.spec.context)
     # Its name changes with the cache's settings and the model, so an update never meets the old manager's state.
     digest = hashlib.sha256(repr((identities, settings.served_model_name, local.cache)).encode()).hexdigest()
     manager = ManagerSpec(f"cache-manager-{digest[:16]}", settings.cache.transfers)
@@ -63,7 +60,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     engines, router = {}, {"request_router_class": f"{PinningRouter.__module__}:{PinningRouter.__name__}"}
     for name, pool in settings.pools.items():
         spec = ReplicaSpec(
-            name, pool, blueprints[name], identities[name], manager, local.cache, min(identities.values())
+            name, pool, blueprints[name], identities[name], manager, local.cache, min(identities.values()), model.limits
         )
         engines[name] = _deployment(
             engine_class,
@@ -74,11 +71,9 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
             **placement_options(pool, devices[name]),
         ).bind(spec)
     count = settings.frontend_replicas
-    tokenizer = _deployment(TokenizerDeployment, "Tokenizer", num_replicas=count).bind(
-        source, settings.chat_template, context
-    )
-    detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", num_replicas=count).bind(source, engines)
-    gateway = GatewaySpec(settings, limits, frozenset(identities.values()), manager)
+    tokenizer = _deployment(TokenizerDeployment, "Tokenizer", num_replicas=count).bind(text)
+    detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", num_replicas=count).bind(text, engines)
+    gateway = GatewaySpec(model, frozenset(identities.values()), manager)
     return _deployment(IngressDeployment, "Ingress", num_replicas=count).bind(gateway, tokenizer, detokenizer, engines)
 
 

@@ -5,10 +5,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvferry.cluster.config import AppSettings
+from kvferry.deployments.openai.api import ServedModel
+from kvferry.deployments.text_work import TextSpec
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.execution.sizing import CPU_KV_BYTES, size_cache
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.source import ModelSource
+from kvferry.engine.request import Limits
+from kvferry.engine.text.tokenizer import Tokenizer
+from kvferry.engine.text.tools import format_of
 
 UNLIMITED = 1 << 60
 
@@ -23,6 +28,15 @@ def anchored(settings: AppSettings) -> AppSettings:
     folder = settings.cache.disk_dir
     cache = settings.cache.model_copy(update={"disk_dir": folder and absolute(folder)})
     return settings.model_copy(update={"model": model, "cache": cache})
+
+
+def describe_model(settings: AppSettings, blueprint: Blueprint, context: int) -> tuple[ServedModel, TextSpec]:
+    """What the API and its text work need to know."""
+    spec, tokenizer = blueprint.spec, Tokenizer(blueprint.source, settings.chat_template)
+    limits = Limits(spec.vocab_size, context, blueprint.eos_ids | tokenizer.eos_ids)
+    tool_format = format_of(tokenizer.template) if settings.tool_call_format == "auto" else settings.tool_call_format
+    model = ServedModel(settings, limits, spec.embedding_size or spec.hidden_size, tool_format)
+    return model, TextSpec(blueprint.source, settings.chat_template, limits, tool_format)
 
 
 def pool_blueprints(settings: AppSettings, devices: Mapping[str, str]) -> dict[str, Blueprint]:

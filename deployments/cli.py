@@ -1,12 +1,15 @@
 """The `kvferry` command. Each subcommand imports what it needs, so that `--help` and mistakes are quick."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from kvferry.cluster.config import AppSettings
+from kvferry.deployments.access import VARIABLE
 from kvferry.deployments.bench import command as bench
 from kvferry.deployments.logs import log_to_stderr
 from kvferry.deployments.serve_file import ServeFile
@@ -25,7 +28,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"there is no option '{unknown[0]}'. {suggestion(unknown[0].partition('=')[0], known)}"
         )
     log_to_stderr()
-    engine = {name: getattr(args, name) for name in EngineSettings.model_fields if getattr(args, name) is not None}
+    engine = {
+        name: getattr(args, name) for name in EngineSettings.model_fields if getattr(args, name, None) is not None
+    }
     try:
         return int(args.run(args, engine))
     except (ConfigError, InvalidRequest) as error:
@@ -41,13 +46,15 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     subparsers = parser.add_subparsers(dest="command", required=True)
     commands = {}
     for name, run, purpose in (
-        ("serve", _serve, "serve a model over the OpenAI API"),
+        ("serve", _serve, "serve a model over the OpenAI API and gRPC"),
+        ("chat", _chat, "talk to a server over gRPC"),
+        ("batch", _batch, "answer an OpenAI batch file, with no server"),
         ("plan", _plan, "show a model's memory needs and capacity, from its config alone"),
         ("doctor", _doctor, "show versions and devices, and test every back end"),
         ("bench", bench.run, "measure latency and throughput, in process or of a server"),
     ):
         commands[name] = subparsers.add_parser(
-            name, help=purpose, description=f"{purpose.capitalize()}.", allow_abbrev=False
+            name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
         )
         commands[name].set_defaults(run=run)
     for name in ("serve", "plan"):
@@ -57,6 +64,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     serve = commands["serve"]
     serve.add_argument("--host", help="default: 127.0.0.1")
     serve.add_argument("--port", type=int, help="default: 8000")
+    serve.add_argument("--grpc-port", type=int, metavar="PORT", help="default: 9000; 0 takes any free one")
+    serve.add_argument("--api-key", metavar="KEY", help=f"require this key; {VARIABLE} keeps it out of process lists")
     serve.add_argument("--served-model-name", metavar="NAME", help="the model's name in the API")
     serve.add_argument("--min-replicas", type=int, metavar="N", help="of each pool")
     serve.add_argument("--max-replicas", type=int, metavar="N", help="of each pool")
@@ -64,8 +73,20 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     commands["doctor"].add_argument("model", nargs="?", metavar="MODEL", help="test at this model's shape")
     commands["doctor"].add_argument("--json", action="store_true", help="print the report as JSON")
     bench.add_arguments(commands["bench"])
+    chat, batch = commands["chat"], commands["batch"]
+    chat.add_argument("prompt", nargs="?", metavar="PROMPT", help="without one, each line of input is a turn")
+    chat.add_argument("--target", default="127.0.0.1:9000", metavar="HOST:PORT", help="default: %(default)s")
+    chat.add_argument("--api-key", metavar="KEY", help=f"default: {VARIABLE}")
+    chat.add_argument("--system", metavar="TEXT", help="a system message")
+    chat.add_argument("--temperature", type=float, default=0.7, help="default: %(default)s")
+    chat.add_argument("--max-tokens", type=int, metavar="N", help="of each reply")
+    batch.add_argument("source", type=Path, metavar="IN.jsonl")
+    batch.add_argument("output", type=Path, metavar="OUT.jsonl", help="lines that it already answers are skipped")
+    batch.add_argument("--model", dest="target", required=True, metavar="MODEL|CONFIG", help="as for serve")
+    batch.add_argument("--served-model-name", metavar="NAME", help="the model's name in the file")
     for command in commands.values():
-        _add_engine_flags(command)
+        if command is not chat:
+            _add_engine_flags(command)
     return parser, commands
 
 
@@ -97,7 +118,29 @@ def _serve(args: argparse.Namespace, engine: dict[str, Any]) -> int:
     if args.served_model_name:
         file.args["served_model_name"] = args.served_model_name
     port = file.http_options.get("port", 8000) if args.port is None else args.port
-    return launch(file, args.host or file.http_options.get("host", "127.0.0.1"), port)
+    grpc_port = file.grpc_options.get("port", 9000) if args.grpc_port is None else args.grpc_port
+    if args.api_key is not None:
+        if not args.api_key.strip():
+            raise ConfigError("--api-key is empty. Give a key, or leave the flag out.")
+        os.environ[VARIABLE] = args.api_key
+    return launch(file, args.host or file.http_options.get("host", "127.0.0.1"), port, grpc_port)
+
+
+def _chat(args: argparse.Namespace, _: dict[str, Any]) -> int:
+    from kvferry.deployments.chat import run_chat
+
+    return run_chat(args)
+
+
+def _batch(args: argparse.Namespace, engine: dict[str, Any]) -> int:
+    file = ServeFile.of(args.target)
+    file.override(engine, {})
+    settings = AppSettings.parse(
+        file.args | ({"served_model_name": args.served_model_name} if args.served_model_name else {})
+    )
+    from kvferry.deployments.batch import run_batch
+
+    return run_batch(args.source, args.output, settings)
 
 
 def _doctor(args: argparse.Namespace, engine: dict[str, Any]) -> int:

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,14 +13,18 @@ from ray.exceptions import RayError
 from ray.serve.handle import DeploymentHandle
 
 from kvferry.cluster import dock
-from kvferry.cluster.config import Role
+from kvferry.cluster.config import AppSettings, Role
 from kvferry.cluster.fleet import Fleet, Member
 from kvferry.cluster.messages import Moved, Submission
 from kvferry.cluster.routing import route
 from kvferry.cluster.tasks import spawn
 from kvferry.deployments.channel import Channel, Leg, Lost
+from kvferry.deployments.refusals import Unavailable
 from kvferry.engine.cache.keys import PrefixKeys
+from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.request import Request, TokenEvent
+
+Events = AsyncGenerator[list[TokenEvent], None]
 
 POLL_SECONDS = 1.0
 LOCATE_SECONDS = 0.05  # a slow cache manager costs a request its affinity, and no more
@@ -30,21 +34,13 @@ MOST_CRASHES = 4  # in a row, with no token between them
 logger = logging.getLogger(__name__)
 
 
-class Unavailable(Exception):
-    """The request can't be finished, through no fault in what the client sent."""
-
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
-
-
 class Flight:
     """A request and what it has delivered: all that another replica needs to go on with it."""
 
     def __init__(self, request: Request, deliver: Callable[[TokenEvent], None]) -> None:
         self.request, self._deliver = request, deliver
         self.choices = {choice: list(tokens) for choice, tokens in request.choices.items()}
-        self.crashes = 0
+        self.crashes, self.heard = 0, time.monotonic()
         self._legs = itertools.count()
 
     def next_leg(self) -> Request:
@@ -54,7 +50,7 @@ class Flight:
         return replace(self.request, id=f"{self.request.id}/{next(self._legs)}", choices=choices, alone=alone)
 
     def on_event(self, event: TokenEvent) -> bool:
-        self.crashes = 0
+        self.crashes, self.heard = 0, time.monotonic()
         self.choices[event.choice] += event.token_ids
         if event.finish_reason:
             del self.choices[event.choice]
@@ -65,47 +61,93 @@ class Flight:
 
 class Dispatcher:
     def __init__(
-        self, fleet: Fleet, detokenizer: DeploymentHandle[Any], identities: set[bytes], wait_seconds: float
+        self, fleet: Fleet, detokenizer: DeploymentHandle[Any], identities: set[bytes], settings: AppSettings
     ) -> None:
         self.fleet, self._detokenizer = fleet, detokenizer
-        self._identities, self._wait_seconds = identities, wait_seconds
+        self._identities, self._wait_seconds, self._limits = identities, settings.replica_wait_s, settings.limits
+        self.queued = 0  # prompts that have had no token yet
         self._channels: dict[str, Channel] = {}
         # Suspects run one at a time, so that the one that kills replicas takes no other with it.
         self._quarantine = asyncio.Lock()
 
-    async def generate(self, requests: Sequence[Request]) -> AsyncGenerator[list[TokenEvent], None]:
+    @contextmanager
+    def queueing(self, prompts: int) -> Iterator[Callable[[], None]]:
+        """Places in the queue, and a function that gives one back early. An empty queue takes any request."""
+        if self.queued and self.queued + prompts > self._limits.max_queue:
+            raise Unavailable(f"The queue is full, with {self.queued:,} prompts. Try again shortly.", 429, "queue_full")
+
+        def leave(count: int = 1) -> None:
+            nonlocal prompts
+            self.queued, prompts = self.queued - count, prompts - count
+
+        self.queued += prompts
+        try:
+            yield leave
+        finally:
+            leave(prompts)
+
+    async def start(self, requests: Sequence[Request]) -> Events:
         """The requests' events, in batches as they arrive. Closing it aborts what is unfinished."""
+        batches = self._generate(requests)
+        await anext(batches)  # so that a full queue is an error before any response has begun
+        return batches
+
+    async def _generate(self, requests: Sequence[Request]) -> Events:
         events: list[TokenEvent] = []
         failures: list[Exception] = []
-        changed, left = asyncio.Event(), len(requests)
+        changed, left, silent = asyncio.Event(), len(requests), {request.id for request in requests}
+
+        def end(error: Exception | None = None) -> None:
+            failures.extend([error] if error else [])
+            changed.set()
+            for task in tasks:
+                task.cancel()
+            leave_queue(silent.copy())
+
+        def leave_queue(ids: set[str]) -> None:
+            for request_id in ids & silent:
+                silent.remove(request_id)
+                leave()
 
         def deliver(event: TokenEvent) -> None:
-            events.append(event)
-            changed.set()
+            leave_queue({event.request_id})
+            if event.error:
+                end(InvalidRequest(event.error))
+            elif len(events) >= self._limits.max_unread_tokens:
+                events.clear()
+                end(
+                    Unavailable(
+                        "The reply was read too slowly, so it was ended. Read it as it comes.", 408, "slow_reader"
+                    )
+                )
+            elif not failures:
+                events.append(event)
+                changed.set()
 
         async def fly(request: Request) -> None:
             nonlocal left
             try:
                 await self._fly(Flight(request, deliver))
             except Exception as error:
-                failures.append(error)
+                end(error)
             left -= 1
             changed.set()
 
-        tasks = [spawn(fly(request)) for request in requests]
-        try:
-            while left or events or failures:
-                if events:
-                    batch, events[:] = events[:], []
-                    yield batch
-                elif failures:
-                    raise failures[0]
-                else:
-                    changed.clear()
-                    await changed.wait()
-        finally:
-            for task in tasks:
-                task.cancel()
+        with self.queueing(len(requests)) as leave:
+            tasks = [spawn(fly(request)) for request in requests]
+            try:
+                yield []
+                while left or events or failures:
+                    if events:
+                        batch, events[:] = events[:], []
+                        yield batch
+                    elif failures:
+                        raise failures[0]
+                    else:
+                        changed.clear()
+                        await changed.wait()
+            finally:
+                end()
 
     async def watch(self) -> None:
         while True:
@@ -181,7 +223,8 @@ class Dispatcher:
             handle = self.fleet.handles[member.status.pool]
             try:
                 leg.accepted = await handle.submit.remote(
-                    submission._replace(channel=channel.id, request=request), replica=name
+                    submission._replace(channel=channel.id, request=request, waited=time.monotonic() - flight.heard),
+                    replica=name,
                 )
             except Exception as error:
                 channel.end(leg, Lost(type(error).__name__))

@@ -8,12 +8,13 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from kvferry.deployments.gateway import Gateway, GatewaySpec
+from kvferry.deployments.grpc.service import GrpcMethods
 from kvferry.deployments.logs import log_to_stderr
-from kvferry.deployments.openai.app import create_app
+from kvferry.deployments.openai.routes import create_app
 
 
 @serve.ingress()
-class IngressDeployment:
+class IngressDeployment(GrpcMethods):
     async def __init__(  # type: ignore[misc]
         self,
         spec: GatewaySpec,
@@ -22,10 +23,10 @@ class IngressDeployment:
         engines: Mapping[str, DeploymentHandle[Any]],
     ) -> None:
         log_to_stderr()
-        self._gateway = Gateway(spec, tokenizer, detokenizer, engines)
+        self.gateway = Gateway(spec, tokenizer, detokenizer, engines)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self._gateway)
+        return create_app(self.gateway)
 
     async def __del__(self) -> None:
-        self._gateway.close()
+        self.gateway.close()

@@ -15,34 +15,36 @@ import psutil
 
 from kvferry.cluster.config import AppSettings
 from kvferry.deployments import local_ray
-from kvferry.deployments.serve_file import ServeFile
+from kvferry.deployments.serve_file import GRPC_SERVICER, ServeFile
 from kvferry.engine.errors import ConfigError
 
 OBJECT_STORE_BYTES = 256 << 20  # blocks travel outside it
 PARTING_SECONDS = 15
 
 
-def launch(file: ServeFile, host: str, port: int) -> int:
+def launch(file: ServeFile, host: str, port: int, grpc_port: int) -> int:
     """Serve until interrupted. Returns the exit status."""
     from kvferry.deployments.blueprints import anchored
 
     given = AppSettings.parse(file.args)
     # Paths are settled before the home folder changes; the API keeps the name that was given.
     settings = anchored(given).model_copy(update={"served_model_name": given.served_model_name or given.model})
-    _check_port(host, port)
+    port, grpc_port = _free_port(host, port, "--port"), _free_port(host, grpc_port, "--grpc-port")
+    if port == grpc_port:
+        raise ConfigError(f"HTTP and gRPC can't share port {port}. Choose another --grpc-port.")
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="kvferry-", dir="/tmp", ignore_cleanup_errors=True) as folder:
         os.environ.update(file.env | local_ray.tuning() | os.environ | local_ray.isolation(Path(folder)))
         try:
-            return _serve(settings, file, host, port)
+            return _serve(settings, file, host, port, grpc_port)
         except KeyboardInterrupt:
             return 0
         finally:
             _end_cluster()
 
 
-def _serve(settings: AppSettings, file: ServeFile, host: str, port: int) -> int:
+def _serve(settings: AppSettings, file: ServeFile, host: str, port: int, grpc_port: int) -> int:
     import ray
     from ray import serve
 
@@ -54,7 +56,10 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int) -> int:
 
     graph = build_graph(settings)
     quiet = {"log_level": "WARNING", "enable_access_log": False}
-    serve.start(http_options=file.http_options | {"host": host, "port": port}, logging_config=quiet)
+    grpc_options = {"grpc_servicer_functions": [GRPC_SERVICER]} | file.grpc_options | {"port": grpc_port}
+    serve.start(
+        http_options=file.http_options | {"host": host, "port": port}, grpc_options=grpc_options, logging_config=quiet
+    )
     try:
         serve.run(graph, name=file.name, route_prefix=file.route_prefix)
     except RuntimeError as error:
@@ -62,7 +67,9 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int) -> int:
         raise ConfigError(causes[-1] if causes else f"The server couldn't start. {error}") from None
     base = f"http://{f'[{host}]' if ':' in host else host}:{port}{file.route_prefix.rstrip('/')}"
     print(
-        f"kvferry is serving {settings.served_model_name} at {base}/v1 (Ctrl-C stops it)", file=sys.stderr, flush=True
+        f"kvferry is serving {settings.served_model_name} at {base}/v1, and gRPC on port {grpc_port}. Ctrl-C stops it.",
+        file=sys.stderr,
+        flush=True,
     )
     raylets = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
     try:
@@ -79,12 +86,13 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int) -> int:
     return 1
 
 
-def _check_port(host: str, port: int) -> None:
-    """HAProxy would share a busy port with whatever has it."""
+def _free_port(host: str, port: int, flag: str) -> int:
+    """0 asks for any. HAProxy would share a busy port with whatever has it."""
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            return int(probe.getsockname()[1])
     except (OSError, OverflowError) as error:
-        raise ConfigError(f"Can't listen on {host}:{port} ({error}). Choose another --port or --host.") from None
+        raise ConfigError(f"Can't listen on {host}:{port} ({error}). Choose another {flag} or --host.") from None
 
 
 def _end_cluster() -> None:

@@ -20,8 +20,8 @@ def isolation(folder: Path) -> dict[str, str]:
     # With this file in its home, Ray doesn't ask cloud metadata addresses where it runs.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
-        stats_port, metrics_port = (str(probe.getsockname()[1]) for probe in probes)
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
+        stats_port, metrics_port, http_port, grpc_port = (str(probe.getsockname()[1]) for probe in probes)
     return {
         "HOME": str(folder),
         # What would have been found through the real home.
@@ -38,6 +38,8 @@ def isolation(folder: Path) -> dict[str, str]:
         "RAY_SERVE_HAPROXY_METRICS_SOCKET_PATH": str(folder / "metrics.sock"),
         "RAY_SERVE_HAPROXY_STATS_PORT": stats_port,
         "RAY_SERVE_HAPROXY_METRICS_PORT": metrics_port,
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": http_port,
+        "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": grpc_port,
     }
 
 

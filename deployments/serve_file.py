@@ -9,8 +9,9 @@ import yaml
 from kvferry.engine.errors import ConfigError
 
 IMPORT_PATH = "kvferry.deployments.app:build"
+GRPC_SERVICER = "kvferry.deployments.grpc.service.add_to_server"
 APPLICATION_KEYS = {"name", "import_path", "args", "route_prefix", "runtime_env", "logging_config"}
-TOP_KEYS = {"applications", "http_options", "controller_options", "logging_config", "proxy_location"}
+TOP_KEYS = {"applications", "http_options", "grpc_options", "controller_options", "logging_config", "proxy_location"}
 
 
 @dataclass
@@ -20,6 +21,7 @@ class ServeFile:
     route_prefix: str = "/"
     http_options: dict[str, Any] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
+    grpc_options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def of(cls, model_or_path: str) -> "ServeFile":
@@ -45,6 +47,7 @@ class ServeFile:
                 app.get("route_prefix", "/"),
                 dict(config.get("http_options") or {}),
                 env,
+                dict(config.get("grpc_options") or {}),
             )
         except (KeyError, TypeError, ValueError, AttributeError):
             raise ConfigError(

@@ -81,8 +81,7 @@ class Engine:
         luggage = {
             sequence.choice: (sequence.computed, self.shipping.export_sequence(sequence))
             for sequence in self.scheduler.sequences(request_id)
-            # The scores of a half-scored prompt don't travel, so it starts again.
-            if sequence.id in self.scheduler.running and sequence.computed and sequence.scores is None
+            if sequence.id in self.scheduler.running and sequence.computed and not sequence.is_gathering
         }
         self.scheduler.abort(request_id)
         return luggage

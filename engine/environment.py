@@ -5,7 +5,7 @@ import os
 
 from kvferry.engine.errors import suggestion
 
-VARIABLES = ("KVFERRY_CACHE_DIR",)
+VARIABLES = ("KVFERRY_API_KEY", "KVFERRY_CACHE_DIR")
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,11 @@ import os
 import random
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
-from typing import Any, Self
+from functools import cached_property
+from typing import Any, Self, get_args
 
 from tqdm.auto import tqdm
 
@@ -21,12 +23,20 @@ from kvferry.engine.execution.executor import LocalExecutor
 from kvferry.engine.execution.spawned import SpawnedRanks
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.preflight import check_checkpoint
-from kvferry.engine.outputs import CompletionOutput, RequestMetrics, RequestOutput
-from kvferry.engine.request import Limits, Request
+from kvferry.engine.outputs import (
+    CompletionOutput,
+    EmbeddingOutput,
+    EmbeddingRequestOutput,
+    RequestMetrics,
+    RequestOutput,
+)
+from kvferry.engine.request import Limits, Pooling, Request, TokenEvent
+from kvferry.engine.sampling.grammars import Grammars, expression
 from kvferry.engine.sampling.params import SamplingParams
 from kvferry.engine.settings import EngineSettings
 from kvferry.engine.text.detokenizer import Detokenizer
-from kvferry.engine.text.tokenizer import Message, Tokenizer
+from kvferry.engine.text.tokenizer import Tokenizer
+from kvferry.engine.text.tools import Message
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -37,7 +47,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], *, skip_tokenizer_init: bool = False, **settings: Any) -> None:
         warn_of_mistyped_variables()
-        blueprint = Blueprint.of(os.fspath(model), EngineSettings.parse(settings))
+        blueprint = self.blueprint = Blueprint.of(os.fspath(model), EngineSettings.parse(settings))
         check_checkpoint(blueprint)
         self.tokenizer = None if skip_tokenizer_init else Tokenizer(blueprint.source)
         executor = LocalExecutor(blueprint) if len(blueprint.shards) == 1 else SpawnedRanks(blueprint)
@@ -45,18 +55,18 @@ class LLM:
         # The cache is private to this object, so its keys need not name the model.
         self.engine = start_engine(blueprint, executor, local_link(self.cache_manager), "local", identity=bytes(32))
         eos_ids = blueprint.eos_ids | (self.tokenizer.eos_ids if self.tokenizer else frozenset())
-        self._limits = Limits(blueprint.spec.vocab_size, self.engine.max_model_len, eos_ids)
+        self.limits = Limits(blueprint.spec.vocab_size, self.engine.max_model_len, eos_ids)
         self._seeds = random.Random(blueprint.settings.seed)
         self._ids = itertools.count()
         self._lock = threading.Lock()
 
     @property
     def vocab_size(self) -> int:
-        return self._limits.vocab_size
+        return self.limits.vocab_size
 
     @property
     def max_model_len(self) -> int:
-        return self._limits.max_model_len
+        return self.limits.max_model_len
 
     @property
     def counters(self) -> Counters:
@@ -69,7 +79,7 @@ class LLM:
 
         The results are in the prompts' order. If any prompt is invalid, none is run.
         """
-        prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+        prompts = _as_list(prompts)
         params = sampling_params or SamplingParams()
         each = [params] * len(prompts) if isinstance(params, SamplingParams) else params
         if len(each) != len(prompts):
@@ -77,9 +87,17 @@ class LLM:
                 f"There are {len(prompts)} prompts but {len(each)} SamplingParams. Give one, or one each."
             )
         prepared = [self._prepare(prompt, params) for prompt, params in zip(prompts, each, strict=True)]
-        with self._lock, tqdm(total=len(prepared), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
-            self._run([request for request, _ in prepared], {request.id: out for request, out in prepared}, progress)
-        return [output for _, output in prepared]
+        return self._collect(prepared, use_tqdm)
+
+    def embed(
+        self, prompts: Prompt | Sequence[Prompt], *, pooling: Pooling = "mean", use_tqdm: bool = True
+    ) -> list[EmbeddingRequestOutput]:
+        """The mean of each prompt's last hidden states, or that of its last token, scaled to unit length."""
+        if pooling not in get_args(Pooling):
+            raise InvalidRequest(f"There is no pooling '{pooling}'. Use mean or last.", "pooling")
+        prepared = [self._prepare(prompt, SamplingParams(max_tokens=0)) for prompt in _as_list(prompts)]
+        outputs = self._collect([(replace(request, pooling=pooling), out) for request, out in prepared], use_tqdm)
+        return [EmbeddingRequestOutput(out.prompt_token_ids, EmbeddingOutput(out.embedding)) for out in outputs]
 
     def chat(
         self,
@@ -105,6 +123,30 @@ class LLM:
         ]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
+    def run(self, requests: Iterable[Request]) -> Generator[TokenEvent, None, None]:
+        """The events of ready-made requests, which are drawn only as the queue has room. Closing it aborts them."""
+        scheduler, pending = self.engine.scheduler, iter(requests)
+        detokenizer = Detokenizer(self.tokenizer) if self.tokenizer else None
+        with self._lock:
+            try:
+                while True:
+                    for request in itertools.islice(pending, max(0, scheduler.max_num_seqs - len(scheduler.waiting))):
+                        scheduler.add(request, self._grammars.guides(request) if request.grammar else None)
+                        if detokenizer:
+                            detokenizer.open(request)
+                    if scheduler.is_idle:
+                        return
+                    for event in self.engine.step() or ():
+                        if detokenizer:
+                            detokenizer.process(event)
+                        if isinstance(event.stop_reason, str):
+                            scheduler.abort(event.request_id, event.choice)
+                        yield event
+            finally:
+                for sequence in [*scheduler.running.values(), *scheduler.waiting.values()]:
+                    scheduler.abort(sequence.request.id)  # after an interrupt, leave nothing for the next call
+                self.engine.exchange()
+
     def close(self) -> None:
         """Stop the threads and ranks now, not when the object is collected."""
         self.engine.executor.close()
@@ -114,6 +156,11 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        self._need_tokenizer()
+        return Grammars(self.blueprint.source, self.vocab_size, self.limits.eos_ids)
 
     def _need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -133,29 +180,25 @@ class LLM:
             ids = [operator.index(token) for token in given["prompt_token_ids"]]
         else:
             ids = self._need_tokenizer().encode(text) if text else []
-        request = self._limits.make_request(str(next(self._ids)), ids, params, self._seeds, given.get("cache_salt"))
+        request = self.limits.make_request(str(next(self._ids)), ids, params, self._seeds, given.get("cache_salt"))
+        if constraint := params.structured_outputs:
+            grammar = self._grammars.check(f"start: {expression(constraint)}", "structured_outputs")
+            request = replace(request, grammar=grammar)
         choices = [CompletionOutput(choice) for choice in request.choices]
         return request, RequestOutput(request.id, text, ids, choices, RequestMetrics(time.monotonic()))
 
-    def _run(self, requests: list[Request], outputs: dict[str, RequestOutput], progress: Any) -> None:
-        scheduler = self.engine.scheduler
-        detokenizer = Detokenizer(self.tokenizer) if self.tokenizer else None
-        try:
-            for request in requests:
-                scheduler.add(request)
-                if detokenizer:
-                    detokenizer.open(request)
-            while not scheduler.is_idle:
-                for event in self.engine.step() or ():
-                    if detokenizer:
-                        detokenizer.process(event)
-                    if isinstance(event.stop_reason, str):
-                        scheduler.abort(event.request_id, event.choice)
-                    output = outputs[event.request_id]
-                    output.add(event, time.monotonic())
-                    if event.finish_reason and output.finished:
-                        progress.update()
-        finally:
-            for request in requests:  # after an interrupt, leave nothing behind for the next call
-                scheduler.abort(request.id)
-            self.engine.exchange()
+    def _collect(self, prepared: list[tuple[Request, RequestOutput]], use_tqdm: bool) -> list[RequestOutput]:
+        outputs = {request.id: output for request, output in prepared}
+        with (
+            tqdm(total=len(prepared), desc="Generating", unit="prompt", disable=not use_tqdm) as progress,
+            closing(self.run(request for request, _ in prepared)) as events,
+        ):
+            for event in events:
+                outputs[event.request_id].add(event, time.monotonic())
+                if event.finish_reason and outputs[event.request_id].finished:
+                    progress.update()
+        return list(outputs.values())
+
+
+def _as_list(prompts: Prompt | Sequence[Prompt]) -> list[Prompt]:
+    return [prompts] if isinstance(prompts, str | Mapping) else list(prompts)

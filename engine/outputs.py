@@ -1,5 +1,6 @@
 """What `LLM` returns."""
 
+import struct
 from dataclasses import dataclass, field
 
 from kvferry.engine.request import FinishReason, TokenEvent, TokenLogprobs
@@ -21,6 +22,7 @@ class CompletionOutput:
     cumulative_logprob: float | None = None
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
+    error: str | None = None  # why its finish_reason is "error"
 
 
 @dataclass
@@ -41,6 +43,7 @@ class RequestOutput:
     metrics: RequestMetrics
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None  # None for the first token
     num_cached_tokens: int = 0
+    embedding: list[float] = field(default_factory=list)
 
     @property
     def finished(self) -> bool:
@@ -50,7 +53,9 @@ class RequestOutput:
         output = self.outputs[event.choice]
         output.text += event.text
         output.token_ids += event.token_ids
-        output.finish_reason, output.stop_reason = event.finish_reason, event.stop_reason
+        output.finish_reason, output.stop_reason, output.error = event.finish_reason, event.stop_reason, event.error
+        if event.embedding:
+            self.embedding = floats(event.embedding)
         for position in event.logprobs:
             output.logprobs = output.logprobs or []
             output.logprobs.append(_by_token(position, event.spellings))
@@ -61,6 +66,21 @@ class RequestOutput:
                 self.prompt_logprobs = [None, *(_by_token(each, event.spellings) for each in event.prompt_logprobs)]
         if event.finish_reason and self.finished:
             self.metrics.finished_time = now
+
+
+@dataclass(frozen=True)
+class EmbeddingOutput:
+    embedding: list[float]
+
+
+@dataclass(frozen=True)
+class EmbeddingRequestOutput:
+    prompt_token_ids: list[int]
+    outputs: EmbeddingOutput
+
+
+def floats(embedding: bytes) -> list[float]:
+    return list(struct.unpack(f"<{len(embedding) // 4}f", embedding))
 
 
 def _by_token(position: TokenLogprobs, spellings: dict[int, bytes]) -> dict[int, Logprob]:

@@ -1,8 +1,12 @@
 """One step, as the scheduler hands it to the executor, and its result."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from kvferry.engine.cache.messages import Copy
 from kvferry.engine.request import TokenLogprobs
@@ -26,6 +30,7 @@ class Pick(NamedTuple):
     generated: int
     banned: frozenset[int]
     history: list[int]  # the prompt and the generated tokens, if a penalty needs them
+    allowed: bytes | None = None  # a bit for each token, if a grammar limits them
 
 
 class Score(NamedTuple):
@@ -47,8 +52,10 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     picks: list[Pick] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
+    pools: list[slice] = field(default_factory=list)  # rows whose hidden states are to be summed
 
 
 class Outcome(NamedTuple):
     samples: list[Sample]  # one for each pick
     scores: list[TokenLogprobs]  # one for each score
+    sums: Sequence[NDArray[np.float64]] = ()  # one for each pool

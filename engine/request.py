@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.sampling.params import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
+Pooling = Literal["mean", "last"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Request:
     choices: dict[int, list[int]]  # each unfinished choice's tokens so far
     cache_salt: str | None = None
     alone: bool = False  # it may have crashed replicas, so it shares no batch until it has yielded a token
+    grammar: str | None = None  # in llguidance's Lark
+    pooling: Pooling | None = None  # it asks for an embedding, and for no tokens
 
 
 class TokenLogprobs(NamedTuple):
@@ -46,6 +49,8 @@ class TokenEvent:
     stop_reason: int | str | None = None  # the token or string that ended it
     cached_tokens: int = 0
     prompt_logprobs: list[TokenLogprobs] | None = None  # from the second prompt token on, in a first event
+    embedding: bytes | None = None  # little-endian float32, of unit length
+    error: str | None = None  # why its finish_reason is "error"
     # The detokenizer adds these.
     text: str = ""
     spellings: dict[int, bytes] = field(default_factory=dict)  # of every token that has a logprob
@@ -73,6 +78,7 @@ class Limits:
         self.check_ids(params.stop_token_ids, "stop_token_ids")
         settled = {
             "max_tokens": room if params.max_tokens is None else min(params.max_tokens, room),
+            "structured_outputs": None,  # the engine goes by `grammar`
             "seed": seeds.getrandbits(63) if params.seed is None else params.seed,
         }
         eos_ids = () if params.ignore_eos else (token for token in self.eos_ids if 0 <= token < self.vocab_size)

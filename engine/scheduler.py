@@ -1,9 +1,11 @@
 """Which tokens run in each step. It has no tensors and no clock, and never waits for the cache manager."""
 
 import itertools
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from kvferry.engine.cache.keys import KEY_TOKENS, PrefixKeys
 from kvferry.engine.cache.lease import Lease
@@ -11,6 +13,7 @@ from kvferry.engine.cache.messages import Grant, Parcel, Report
 from kvferry.engine.counters import Counters
 from kvferry.engine.plan import Chunk, Outcome, Pick, Plan, Sample, Score
 from kvferry.engine.request import Request, TokenEvent, TokenLogprobs
+from kvferry.engine.sampling.grammars import Guide
 from kvferry.engine.sampling.params import SamplingParams
 from kvferry.engine.sequence import Sequence
 
@@ -24,6 +27,7 @@ class Entry(NamedTuple):
     end: int
     picks: slice
     scores: slice
+    pools: slice
 
 
 @dataclass
@@ -64,13 +68,19 @@ class Scheduler:
         blocks = sum(layout.peak_blocks(len(sequence.tokens)) for sequence in running)
         return min(1.0, max(len(running) / self.max_num_seqs, blocks / layout.num_blocks))
 
-    def add(self, request: Request, cache: bool = True) -> None:
-        """Choices that have no tokens yet wait as one sequence, so that the prompt is computed once."""
+    def add(self, request: Request, guides: Mapping[int, Guide] | None = None, cache: bool = True) -> None:
+        """Choices that have no tokens yet wait as one sequence, so that the prompt is computed once.
+
+        A request with a grammar comes with a guide for each choice.
+        """
+        assert (guides is None) == (request.grammar is None)
         fresh = [choice for choice, generated in request.choices.items() if not generated]
         for choice, generated in request.choices.items():
             if generated or choice == fresh[0]:
                 sequence = self._new_sequence(request, choice, request.prompt + generated)
                 sequence.keys = sequence.keys if cache else None
+                sequence.guide = guides[choice] if guides else None
+                sequence.pooled = len(request.prompt) - 1 if request.pooling == "last" else 0
                 self.waiting[sequence.id] = sequence
                 if not generated:
                     sequence.followers = fresh[1:]
@@ -153,7 +163,7 @@ class Scheduler:
             )
             if sequence.warming:
                 step.entries.append(
-                    Entry(sequence, sequence.stint, sequence.planned, sequence.planned, slice(0), slice(0))
+                    Entry(sequence, sequence.stint, sequence.planned, sequence.planned, *[slice(0)] * 3)
                 )
             elif end > sequence.planned:  # or else it sits this step out
                 self._enter(step, sequence, end, ahead.get(sequence))
@@ -164,12 +174,14 @@ class Scheduler:
         self._count(step)
         self.lease.stepped(step.granted)
         events = []
-        for sequence, stint, _, end, picks, scores in step.entries:
+        for sequence, stint, _, end, picks, scores, pools in step.entries:
             if sequence.stint != stint:
                 continue  # aborted or preempted since the step was planned
             self.lease.advance(sequence, end)
             if sequence.scores is not None:
                 sequence.scores += outcome.scores[scores]
+            for part in outcome.sums[pools]:
+                sequence.hidden_sum, sequence.pooled = sequence.hidden_sum + part, end
             if sequence.warming:
                 self._remove(sequence)
             elif end == len(sequence.tokens):
@@ -194,20 +206,24 @@ class Scheduler:
         return sequence
 
     def _must_commit(self, step: Step) -> bool:
-        """A penalty needs the sampled token here. And a commit may free the blocks that a preemption would."""
+        """A penalty or a grammar needs the sampled token here. And a commit may save a preemption."""
         sequences = (entry.sequence for entry in step.entries)
-        return self.lease.exhausted or any(each.alone or each.request.params.has_penalties for each in sequences)
+        return self.lease.exhausted or any(
+            each.alone or each.guide or each.request.params.has_penalties for each in sequences
+        )
 
     def _picks_to_follow(self, step: Step) -> dict[Sequence, int]:
         """Not those that end with their pick, nor those that fork at it."""
         return {
             sequence: picks.start
-            for sequence, stint, _, _, picks, _ in step.entries
+            for sequence, stint, _, _, picks, _, _ in step.entries
             if sequence.stint == stint and len(step.plan.picks[picks]) == 1 < sequence.max_tokens - sequence.generated
         }
 
     def _candidates(self, ahead: Container[Sequence] = ()) -> list[Sequence]:
         ready = [each for each in self.running.values() if each.planned < len(each.tokens) or each in ahead]
+        # Streams that are under way come first, so that a long prompt doesn't stall them.
+        ready.sort(key=lambda each: not each.generated or len(each.tokens) - each.planned > 1)
         return [sequence for sequence in ready if sequence.alone][:1] or ready
 
     def _is_anyone_stuck(self) -> bool:
@@ -216,7 +232,7 @@ class Scheduler:
 
     def _enter(self, step: Step, sequence: Sequence, end: int, last_pick: int | None) -> None:
         plan, params, start = step.plan, sequence.request.params, sequence.planned
-        picks, scores = len(plan.picks), len(plan.scores)
+        picks, scores, pools = len(plan.picks), len(plan.scores), len(plan.pools)
         tokens = sequence.tokens[start:end] if last_pick is None else [~last_pick]
         generated = sequence.generated + (last_pick is not None)
         plan.chunks.append(Chunk(start, tokens, [table[:] for table in sequence.tables]))
@@ -224,13 +240,16 @@ class Scheduler:
             for position in range(max(start, len(sequence.scores)), min(end, len(sequence.tokens) - 1)):
                 row = step.rows + position - start
                 plan.scores.append(Score(row, sequence.tokens[position + 1], params.prompt_logprobs or 0))
+        if sequence.request.pooling and end > sequence.pooled:
+            plan.pools.append(slice(step.rows + max(0, sequence.pooled - start), step.rows + end - start))
         step.rows += end - start
         if end >= len(sequence.tokens) and sequence.max_tokens:
             banned = sequence.request.stop_ids if generated < params.min_tokens else frozenset()
             history = sequence.tokens[:] if params.has_penalties else []
+            allowed, banned = (sequence.guide.allowed(banned), frozenset()) if sequence.guide else (None, banned)
             for choice in (sequence.choice, *sequence.followers):
-                plan.picks.append(Pick(step.rows - 1, params, choice, generated, banned, history))
-        spans = slice(picks, len(plan.picks)), slice(scores, len(plan.scores))
+                plan.picks.append(Pick(step.rows - 1, params, choice, generated, banned, history, allowed))
+        spans = slice(picks, len(plan.picks)), slice(scores, len(plan.scores)), slice(pools, len(plan.pools))
         step.entries.append(Entry(sequence, sequence.stint, start, end, *spans))
         sequence.planned, sequence.stepless = end, False
 
@@ -239,6 +258,7 @@ class Scheduler:
         parent.followers = []
         for child in children:
             child.cached_tokens, child.alone = parent.cached_tokens, False
+            child.guide = parent.guide and parent.guide.copy()
             self.lease.fork(parent, child)
             self.running[child.id] = child
         return children
@@ -254,7 +274,15 @@ class Scheduler:
             if token in sequence.request.stop_ids:
                 event.finish_reason = "stop"
                 event.stop_reason = token if token in sequence.request.params.stop_token_ids else None
+            if guide := sequence.guide:
+                guide.advance(token)
+                event.error = guide.error
+                event.finish_reason = "error" if event.error else "stop" if guide.is_over else event.finish_reason
+            if event.finish_reason:
                 break
+        if sequence.request.pooling:
+            length = max(float(np.linalg.norm(sequence.hidden_sum)), 1e-30)
+            event.embedding = np.asarray(sequence.hidden_sum / length, "<f4").tobytes()
         self.counters.generated_tokens += len(event.token_ids)
         if not event.finish_reason and sequence.generated >= sequence.max_tokens:
             event.finish_reason = "length"
@@ -285,6 +313,6 @@ class Scheduler:
         counters.swapped_out_blocks += kinds.count("swap_out")
         counters.swapped_in_blocks += kinds.count("swap_in")
         counters.transferred_blocks += kinds.count("import")
-        for sequence, _, start, end, _, _ in step.entries:
+        for sequence, _, start, end, *_ in step.entries:
             decodes = sequence.generated > 0 and end >= len(sequence.tokens)
             counters.prefill_tokens += end - start - decodes

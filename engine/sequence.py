@@ -3,9 +3,13 @@
 from array import array
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from kvferry.engine.cache.keys import PrefixKeys
 from kvferry.engine.cache.messages import Parcel
 from kvferry.engine.request import Request, TokenLogprobs
+from kvferry.engine.sampling.grammars import Guide
 
 
 @dataclass(eq=False, slots=True)
@@ -17,6 +21,9 @@ class Sequence:
     keys: PrefixKeys | None  # None with prefix caching off
     followers: list[int] = field(default_factory=list)  # choices that fork off once the prompt is computed
     scores: list[TokenLogprobs] | None = None  # of the prompt so far, while it is being scored
+    pooled: int = 0  # the position from which hidden states have yet to be summed
+    hidden_sum: NDArray[np.float64] | float = 0.0
+    guide: Guide | None = None
     cached_tokens: int | None = None  # known from its first admission
     alone: bool = False
     warming: bool = False  # it has no real tokens, and only brings a prefix into the cache
@@ -40,6 +47,18 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def is_gathering(self) -> bool:
+        """Whether it has results for part of its prompt, which don't travel with its KV."""
+        return self.scores is not None or self.request.pooling is not None
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from a cache: not the last, nor any that has yet to be scored or pooled."""
+        if self.request.pooling:
+            return self.pooled
+        return len(self.tokens) - 1 if self.scores is None else len(self.scores)
 
     @property
     def max_tokens(self) -> int:

@@ -1,12 +1,18 @@
 """Turns a request's events into OpenAI's replies, whole or as chunks."""
 
+import base64
 import math
+import random
+import string
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from kvferry.engine.outputs import floats
 from kvferry.engine.request import Request, TokenEvent, TokenLogprobs
+from kvferry.engine.text.tools import CallParser
 
 Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -18,6 +24,39 @@ class Echo(NamedTuple):
 
 
 class Reply(ABC):
+    @abstractmethod
+    def collect(self, event: TokenEvent) -> None: ...
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+
+class EmbeddingReply(Reply):
+    def __init__(self, model: str, requests: Sequence[Request], as_base64: bool) -> None:
+        self._model, self._requests, self._as_base64 = model, requests, as_base64
+        self._vectors: dict[str, str | list[float]] = {}
+
+    def collect(self, event: TokenEvent) -> None:
+        assert event.embedding
+        self._vectors[event.request_id] = (
+            base64.b64encode(event.embedding).decode() if self._as_base64 else floats(event.embedding)
+        )
+
+    def whole(self) -> Json:
+        data = [
+            {"object": "embedding", "index": n, "embedding": self._vectors[each.id]}
+            for n, each in enumerate(self._requests)
+        ]
+        tokens = sum(len(request.prompt) for request in self._requests)
+        return {
+            "object": "list",
+            "model": self._model,
+            "data": data,
+            "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+        }
+
+
+class ChoiceReply(Reply):
     """The unstreamed reply is the streamed pieces joined, so the two can't differ."""
 
     kind: str
@@ -39,7 +78,7 @@ class Reply(ABC):
         ending = {"finish_reason": event.finish_reason} | (
             {"stop_reason": event.stop_reason} if event.finish_reason else {}
         )
-        return {"index": index, **self._content(index, event), **ending}
+        return {"index": index, **ending, **self._content(index, event)}
 
     def chunk(self, choices: list[Json], **more: Any) -> Json:
         return {**self._head, "object": self.chunk_kind, "choices": choices, **more}
@@ -73,7 +112,7 @@ class Reply(ABC):
     def _join(self, pieces: list[Json]) -> Json: ...
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoiceReply):
     kind = chunk_kind = "text_completion"
 
     def __init__(self, name: str, model: str, requests: Sequence[Request], echoes: Sequence[Echo] | None) -> None:
@@ -113,8 +152,16 @@ class CompletionReply(Reply):
         return {"text": "".join(piece["text"] for piece in pieces)}
 
 
-class ChatReply(Reply):
+class ChatReply(ChoiceReply):
     kind, chunk_kind = "chat.completion", "chat.completion.chunk"
+
+    def __init__(
+        self, name: str, model: str, requests: Sequence[Request], parser: Callable[[], CallParser] | None
+    ) -> None:
+        """With a `parser`, the text is searched for tool calls."""
+        super().__init__(name, model, requests)
+        self._parsers = [parser() for _ in range(self._n)] if parser else None
+        self._calls: Counter[int] = Counter()
 
     def _content(self, index: int, event: TokenEvent) -> Json:
         def entry(token: int, logprob: float) -> Json:
@@ -124,14 +171,33 @@ class ChatReply(Reply):
         def position(each: TokenLogprobs) -> Json:
             return entry(each.token, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top]}
 
-        delta = {"role": "assistant", "content": event.text} if event.index == 0 else {"content": event.text}
-        return {
+        text, calls = (
+            self._parsers[index].feed(event.text, bool(event.finish_reason)) if self._parsers else (event.text, [])
+        )
+        delta: Json = {"role": "assistant", "content": text} if event.index == 0 else {"content": text}
+        for call in calls:
+            written = {"index": self._calls[index], "id": _call_id(), "type": "function", "function": call._asdict()}
+            delta.setdefault("tool_calls", []).append(written)
+            self._calls[index] += 1
+        piece: Json = {
             "delta": delta,
             "logprobs": {"content": list(map(position, event.logprobs))} if event.logprobs else None,
         }
+        return piece | ({"finish_reason": "tool_calls"} if self._calls[index] and event.finish_reason == "stop" else {})
 
     def _join(self, pieces: list[Json]) -> Json:
-        return {"message": {"role": "assistant", "content": "".join(piece["delta"]["content"] for piece in pieces)}}
+        content = "".join(piece["delta"]["content"] for piece in pieces)
+        streamed = [call for piece in pieces for call in piece["delta"].get("tool_calls", ())]
+        calls = [{key: call[key] for key in ("id", "type", "function")} for call in streamed]
+        return {
+            "message": {"role": "assistant"}
+            | ({"content": content or None, "tool_calls": calls} if calls else {"content": content})
+        }
+
+
+def _call_id() -> str:
+    """Mistral's templates accept only nine letters and digits."""
+    return "".join(random.choices(string.ascii_letters + string.digits, k=9))
 
 
 def _spelled(token: bytes) -> str:

@@ -2,13 +2,43 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
+from kvferry.deployments.openai.tools import ToolCall, ToolFields
 from kvferry.engine.errors import InvalidRequest, explain, suggestion
-from kvferry.engine.sampling.params import MAX_LOGPROBS, SamplingParams
+from kvferry.engine.sampling.constraints import StructuredOutputsParams
+from kvferry.engine.sampling.params import SamplingParams
 
-MOST_PROMPTS = 2048
-TokenIds = list[StrictInt]
+# Stopping at the first bad item matters: an error for each of a million would take seconds.
+FAIL_FAST = Field(fail_fast=True)
+TokenIds = Annotated[list[StrictInt], FAIL_FAST]
+Strings = Annotated[list[str], FAIL_FAST]
+
+
+def _check_prompts(given: Any, validate: Any) -> Any:
+    try:
+        prompt = validate(given)
+    except ValidationError:
+        raise ValueError("It must be a string, a list of token ids, or a list of either") from None
+    if not all(_as_several(prompt)):
+        raise ValueError("It is empty. Give some text, or at least one token")
+    return prompt
+
+
+def _as_several(prompt: Any) -> list[Any]:
+    return prompt if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
+
+
+Prompts = Annotated[str | Strings | TokenIds | Annotated[list[TokenIds], FAIL_FAST], WrapValidator(_check_prompts)]
 
 
 class Body(BaseModel):
@@ -24,7 +54,6 @@ class Body(BaseModel):
         "suffix": ("",),
         "tools": ([],),
         "tool_choice": ("none", "auto"),
-        "response_format": ({"type": "text"},),
         "modalities": (["text"],),
     }
 
@@ -34,7 +63,7 @@ class Body(BaseModel):
     @classmethod
     def _sort_fields(cls, given: Any) -> Any:
         if not isinstance(given, dict):
-            raise ValueError("The body must be a JSON object, sent with Content-Type: application/json")
+            raise ValueError("The body must be a JSON object")
         kept: dict[str, Any] = {}
         for key, value in given.items():
             if key in cls.model_fields:
@@ -52,6 +81,26 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = False
 
 
+class NamedSchema(BaseModel):
+    name: str | None = None
+    description: str | None = None
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = Field(default=None, description="Either way, the reply follows the schema.")
+
+
+class ResponseFormat(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _schema_goes_with_its_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('Write it as {"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}')
+        return self
+
+
 class GenerationBody(Body):
     """`SamplingParams` has the defaults and the bounds."""
 
@@ -67,16 +116,28 @@ class GenerationBody(Body):
     logit_bias: dict[int, float] | None = None
     min_tokens: int | None = None
     max_tokens: int | None = None
-    stop: str | list[str] | None = None
+    stop: str | Strings | None = None
     stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputsParams | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     cache_salt: str | None = Field(
         default=None, description="Requests share cached prefixes only with those of the same salt."
     )
+
+    def constraint(self) -> tuple[str, StructuredOutputsParams | None]:
+        """The field that holds it, and the constraint."""
+        asked = self.response_format
+        if asked.type == "text":
+            return "structured_outputs", self.structured_outputs
+        if self.structured_outputs:
+            raise InvalidRequest("Give response_format or structured_outputs, not both.", "response_format")
+        schema = asked.json_schema.definition if asked.json_schema else {"type": "object"}
+        return "response_format", StructuredOutputsParams(json=schema)
 
     def sampling(self, **settled: Any) -> SamplingParams:
         shared = GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys() & self.model_fields_set
@@ -89,30 +150,14 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[str] | TokenIds | list[TokenIds]
+    prompt: Prompts
     echo: bool = False
-    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = Field(default=None, ge=0)
     add_special_tokens: bool = True
-
-    @field_validator("prompt", mode="wrap")
-    @classmethod
-    def _check_prompt(cls, given: Any, validate: Any) -> Any:
-        try:
-            prompt = validate(given)
-        except ValidationError:
-            raise ValueError("It must be a string, a list of token ids, or a list of either") from None
-        several = bool(prompt) and isinstance(prompt, list) and not isinstance(prompt[0], int)
-        if not prompt or (several and not all(prompt)):
-            raise ValueError("It is empty. Give some text, or at least one token")
-        if several and len(prompt) > MOST_PROMPTS:
-            raise ValueError(
-                f"There are {len(prompt)} prompts, above the limit of {MOST_PROMPTS}. Send several requests"
-            )
-        return prompt
 
     @property
     def prompts(self) -> list[Any]:
-        return [self.prompt] if isinstance(self.prompt, str) or isinstance(self.prompt[0], int) else self.prompt
+        return _as_several(self.prompt)
 
     def params(self) -> SamplingParams:
         longer = {"max_tokens": self.min_tokens} if self.max_tokens is None and (self.min_tokens or 0) > 16 else {}
@@ -123,33 +168,50 @@ class ChatMessage(BaseModel):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[dict[str, Any]] | None = None
+    content: str | Annotated[list[dict[str, Any]], FAIL_FAST] | None = None
+    tool_calls: Annotated[list[ToolCall], FAIL_FAST] | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        message = self.model_dump(exclude={"tool_calls"}, exclude_none=True)
+        # `developer` is OpenAI's newer name for `system`, and open models' templates don't know it.
+        message["role"] = "system" if self.role == "developer" else self.role
+        return message | ({"tool_calls": [call.for_template() for call in self.tool_calls]} if self.tool_calls else {})
 
 
-class Conversation(BaseModel):
+class Conversation(ToolFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("chat_template_kwargs")
     @classmethod
     def _only_variables(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if reserved := given.keys() & {"self", "chat_template", "conversation", "messages", "tokenize", "return_dict"}:
+        if reserved := given.keys() & {
+            "self",
+            "chat_template",
+            "conversation",
+            "messages",
+            "tokenize",
+            "return_dict",
+            "tools",
+        }:
             raise ValueError(f"'{min(reserved)}' is not a template variable. Leave it out")
         return given
 
     def template_input(self, messages: list[ChatMessage]) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-        # `developer` is OpenAI's newer name for `system`, and open models' templates don't know it.
-        plain = [each.model_dump() | ({"role": "system"} if each.role == "developer" else {}) for each in messages]
         options = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
-        return plain, self.chat_template_kwargs | options
+        if self.tools:
+            options["tools"] = [
+                tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in self.tools
+            ]
+        return [message.for_template() for message in messages], self.chat_template_kwargs | options
 
 
 class ChatBody(GenerationBody, Conversation):
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(default=0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: int = Field(default=0, ge=0)
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
@@ -158,13 +220,28 @@ class ChatBody(GenerationBody, Conversation):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
 
+    def is_constrained(self) -> bool:
+        return self.constraint()[1] is not None
+
     def params(self) -> SamplingParams:
         return self.sampling(max_tokens=self.max_tokens, logprobs=self.top_logprobs if self.logprobs else None)
 
 
+class EmbeddingBody(Body):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    add_special_tokens: bool = True
+    cache_salt: str | None = None
+
+    @property
+    def prompts(self) -> list[Any]:
+        return _as_several(self.input)
+
+
 class TokenizeBody(Body, Conversation):
     prompt: str | None = None
-    messages: list[ChatMessage] | None = None
+    messages: Annotated[list[ChatMessage], FAIL_FAST] | None = None
     add_special_tokens: bool = True
 
     @model_validator(mode="after")

@@ -198,12 +198,10 @@ class Lease:
         return sum(max(0, blocks - len(table)) + sequence.borrowed for table in sequence.tables)
 
     def _ask(self, sequence: Sequence) -> Ask:
-        # The last token is always computed, for its logits. So is each one that has yet to be scored.
-        reusable = len(sequence.tokens) - 1 if sequence.scores is None else len(sequence.scores)
         return Ask(
             sequence=sequence.id,
             tokens=len(sequence.tokens),
-            keys=sequence.keys.between(sequence.tokens, 0, reusable) if sequence.keys else [],
+            keys=sequence.keys.between(sequence.tokens, 0, sequence.reusable) if sequence.keys else [],
             purpose="warm" if sequence.warming else "resume" if sequence.generated or sequence.computed else "new",
             may_fetch=sequence.may_fetch,
             parcel=sequence.parcel and (sequence.parcel.start, sequence.parcel.end),

@@ -4,14 +4,15 @@ from array import array
 
 from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.plan import Chunk, Pick, Plan, Score
-from kvferry.engine.sampling.params import MAX_LOGPROBS, SamplingParams
+from kvferry.engine.sampling.params import SamplingParams
 
 SHORT = 64  # tokens of the sequences beside the longest
+LOGPROBS = 20
 
 
 def heaviest_plans(layout: CacheLayout, context: int, max_num_seqs: int) -> list[Plan]:
     """Prefill at the end of the context, decode of a full batch, and both at once. They use block 0 alone."""
-    params = SamplingParams(top_k=50, top_p=0.9, logprobs=MAX_LOGPROBS, seed=0)
+    params = SamplingParams(top_k=50, top_p=0.9, logprobs=LOGPROBS, seed=0)
 
     def chunk(end: int, rows: int) -> Chunk:
         return Chunk(end - rows, [0] * rows, [array("i", [0] * layout.blocks_for(end)) for _ in layout.windows])
@@ -21,7 +22,7 @@ def heaviest_plans(layout: CacheLayout, context: int, max_num_seqs: int) -> list
 
     rows, sequences = min(layout.chunk, context), min(layout.chunk, max_num_seqs)
     wholes = [chunk(context, min(rows, layout.chunk - start)) for start in range(0, layout.chunk, rows)][:sequences]
-    scores = [Score(row, 0, MAX_LOGPROBS) for row in range(rows - 1)]
+    scores = [Score(row, 0, LOGPROBS) for row in range(rows - 1)]
     shorts = [chunk(min(context, SHORT), 1)] * (sequences - 1)
     return [
         Plan([], wholes, picks(range(rows - 1, rows)), scores),

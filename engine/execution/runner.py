@@ -87,8 +87,11 @@ class Runner:
         if self._queue:
             return self._start(self._queue, plan)()
         self._move(plan.copies)
-        outcome = Outcome([], [])
-        for logits, scores, picks in self._logits(plan):
+        if not plan.chunks:
+            return Outcome([], [])
+        hidden = self._hidden(plan)
+        outcome = Outcome([], [], _sums(hidden, plan))
+        for logits, scores, picks in self._logits(hidden, plan):
             outcome.scores.extend(describe(logits[row].log_softmax(-1), token, top) for row, token, top in scores)
             if picks:
                 outcome.samples.extend(sample(self.backend, logits, picks))
@@ -134,8 +137,11 @@ class Runner:
         """`run`, up to where it would wait for the device."""
         queue.enter_thread()
         self._move(plan.copies)
-        tokens, samples, descriptions = [], [], []
-        for logits, scores, picks in self._logits(plan):
+        if not plan.chunks:
+            return lambda: Outcome([], [])
+        hidden = self._hidden(plan)
+        tokens, samples, descriptions, sums = [], [], [], _sums(hidden, plan)
+        for logits, scores, picks in self._logits(hidden, plan):
             if scores:
                 rows, wanted, tops = map(list, zip(*scores, strict=True))
                 given = queue.upload(torch.tensor(wanted))
@@ -148,15 +154,15 @@ class Runner:
             own = torch.cat(tokens) if tokens else torch.zeros(len(plan.picks), dtype=torch.int64, device=queue.device)
             self._sampled = queue.all_reduce(own)
         return lambda: Outcome(
-            [each for wait in samples for each in wait()], [each for wait in descriptions for each in wait()]
+            [each for wait in samples for each in wait()], [each for wait in descriptions for each in wait()], sums
         )
 
-    def _logits(self, plan: Plan) -> Iterator[tuple[Tensor, list[Score], list[tuple[int, Pick]]]]:
-        """Run the batch. Yields, on rank 0, logits with the scores and picks that want them, by their rows there."""
-        if not plan.chunks:
-            return
+    def _hidden(self, plan: Plan) -> Tensor:
         batch = _batch(plan.chunks)
-        hidden = self._forward(replace(batch, carried=self._sampled) if self._queue else batch)
+        return self._forward(replace(batch, carried=self._sampled) if self._queue else batch)
+
+    def _logits(self, hidden: Tensor, plan: Plan) -> Iterator[tuple[Tensor, list[Score], list[tuple[int, Pick]]]]:
+        """Yields, on rank 0, logits with the scores and picks that want them, by their rows there."""
         rows = sorted({pick.row for pick in plan.picks} | {score.row for score in plan.scores})
         for start in range(0, len(rows), HEAD_ROWS):
             wanted = rows[start : start + HEAD_ROWS]
@@ -199,6 +205,11 @@ def _batch(chunks: list[Chunk]) -> Batch:
             tables[group, sequence, : len(table)] = table
     starts = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
     return Batch(np.array(token_ids, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), tables)
+
+
+def _sums(hidden: Tensor, plan: Plan) -> list[NDArray[np.float64]]:
+    """In float64, so that where a prompt was cut into chunks is lost in the rounding to float32."""
+    return [hidden[rows].float().cpu().numpy().sum(0, dtype=np.float64) for rows in plan.pools]
 
 
 def _select(hidden: Tensor, rows: list[int]) -> Tensor:

@@ -4,14 +4,13 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-MAX_LOGPROBS = 20
-MAX_CHOICES = 128
+from kvferry.engine.sampling.constraints import StructuredOutputsParams
 
 
 class SamplingParams(BaseModel):
     model_config = ConfigDict(extra="forbid", validate_assignment=True, allow_inf_nan=False)
 
-    n: int = Field(default=1, ge=1, le=MAX_CHOICES)
+    n: int = Field(default=1, ge=1)
     temperature: float = Field(default=1.0, ge=0)
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=-1)  # 0 and -1 keep every token
@@ -23,13 +22,14 @@ class SamplingParams(BaseModel):
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
     min_tokens: int = Field(default=0, ge=0)
     max_tokens: int | None = Field(default=16, ge=0)  # None runs to the end of the context; 0 only scores the prompt
-    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field(default=[], max_length=64)
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[], fail_fast=True)
     stop_token_ids: list[int] = []
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
-    prompt_logprobs: int | None = Field(default=None, ge=0, le=MAX_LOGPROBS)
+    logprobs: int | None = Field(default=None, ge=0)
+    prompt_logprobs: int | None = Field(default=None, ge=0)
+    structured_outputs: StructuredOutputsParams | None = None
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod

@@ -22,8 +22,7 @@ def queue_samples(
     }
     raw = logits.log_softmax(-1) if scored else None
     for row, pick in dict(picks).items():
-        if pick.banned or pick.history or pick.params.logit_bias:
-            adjust(logits[row], pick)
+        adjust(logits[row], pick)
     draws = []
     for row, pick in picks:
         temperature = temperature_of(pick.params)

@@ -21,6 +21,7 @@ from kvferry.kernels.operands import Draw
 
 GREEDY_BELOW = 1e-5  # temperature
 HOTTEST = 1e30  # temperature that float32 still holds
+BIAS_OF_BITS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
 
 def sample(backend: Backend, logits: Tensor, picks: Sequence[tuple[int, Pick]]) -> list[Sample]:
@@ -34,8 +35,7 @@ def sample(backend: Backend, logits: Tensor, picks: Sequence[tuple[int, Pick]]) 
         if row not in floors:
             if params.logprobs is not None:
                 raw[row] = logits[row].log_softmax(-1)
-            if pick.banned or pick.history or params.logit_bias:
-                adjust(logits[row], pick)
+            adjust(logits[row], pick)
             floors[row] = _floor(logits[row], pick, temperature) if temperature else -math.inf
         draws.append(Draw(row, temperature, noise_key(pick) if temperature else 0, floors[row], params.top_p))
     tokens = backend.draw(logits, draws)
@@ -75,6 +75,12 @@ def adjust(logits: Tensor, pick: Pick) -> None:
         logits[list(counts)] -= logits.new_tensor(penalties)
     if pick.banned:
         logits[list(pick.banned)] = -math.inf
+    if pick.allowed:
+        bias = BIAS_OF_BITS.take(np.frombuffer(pick.allowed, np.uint8), axis=0).reshape(-1)[: len(logits)]
+        if logits.is_cpu:  # numpy: torch's threads would spin on our cores afterwards
+            np.add(logits.numpy(), bias, out=logits.numpy())
+        else:
+            logits += torch.from_numpy(bias).to(logits.device)
 
 
 def _floor(logits: Tensor, pick: Pick, temperature: float) -> float:

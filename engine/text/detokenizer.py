@@ -109,7 +109,7 @@ class Detokenizer:
         streams = self._streams.get(event.request_id, {})
         if (stream := streams.get(event.choice)) is None:
             return None
-        if repeated := stream.tokens - event.index:
+        if (repeated := stream.tokens - event.index) and not event.error:
             if repeated >= len(event.token_ids):
                 return None
             event.index, event.token_ids, event.logprobs = (

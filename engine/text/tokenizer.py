@@ -10,8 +10,7 @@ from transformers import AutoTokenizer
 
 from kvferry.engine.errors import ConfigError, InvalidRequest
 from kvferry.engine.models.source import ModelSource
-
-Message = Mapping[str, Any]
+from kvferry.engine.text.tools import Message, spell_out
 
 # Byte-level BPE writes each byte as a character: the printable ones as themselves, the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -41,6 +40,16 @@ class Tokenizer:
     def eos_ids(self) -> frozenset[int]:
         return frozenset({self._tokenizer.eos_token_id} - {None})
 
+    @property
+    def template(self) -> str:
+        """The chat template's text, or that of all of them if the model has several."""
+        return str(self._chat_template or self._tokenizer.chat_template or "")
+
+    def as_json(self) -> str:
+        if self._backend is None:
+            raise InvalidRequest("Structured output needs a fast tokenizer. Add a tokenizer.json to the model.")
+        return str(self._backend.to_str())
+
     @cached_property
     def longest_token(self) -> int:
         """In characters. It bounds the text that can fit a context."""
@@ -65,10 +74,12 @@ class Tokenizer:
         if not messages:
             raise InvalidRequest("There are no messages. Give at least one.", "messages")
         plain = [_with_plain_content(message) for message in messages]
+        if not re.search(r"\btools\b", template or self.template):
+            plain = spell_out(plain, options.pop("tools", None) or ())
         options = {"add_generation_prompt": not options.get("continue_final_message")} | options
         try:
             return str(self._tokenizer.apply_chat_template(plain, chat_template=template, tokenize=False, **options))
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise InvalidRequest(f"The model's chat template refused the messages: {error}", "messages") from None
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str:

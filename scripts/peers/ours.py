@@ -18,5 +18,5 @@ def set_up_served() -> Contender:
 
 
 def _served_round(workloads: list[Workload]) -> dict[str, Figures]:
-    with serving([KVFERRY, "serve", DEFAULT_MODEL]) as url:
+    with serving([KVFERRY, "serve", DEFAULT_MODEL, "--grpc-port", "0"]) as url:
         return bench_round(workloads, "--url", url)

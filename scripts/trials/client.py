@@ -86,10 +86,11 @@ class Stream:
 
 
 class Client:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
         self.url = url
         limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
         self.http = httpx.Client(base_url=url, timeout=240, limits=limits, trust_env=False)
+        self.http.headers.update({"Authorization": f"Bearer {api_key}"} if api_key else {})
 
     def stream(self, **body: Any) -> Stream:
         return Stream(self.http, body)

@@ -4,6 +4,7 @@ Real schedulers with no model record what they would report. The reports are the
 it answers, one in flight for each replica.
 """
 
+import logging
 import os
 import pickle
 import random
@@ -67,7 +68,7 @@ def _play(recordings: list[list[Report]]) -> tuple[float, float]:
 
     from kvferry.cluster.manager_actor import ManagerSpec
 
-    ray.init(address="local", include_dashboard=False, object_store_memory=100 << 20, logging_level="WARNING")
+    ray.init(address="local", include_dashboard=False, object_store_memory=100 << 20, logging_level=logging.WARNING)
     try:
         manager = ManagerSpec("load", "auto").connect()
         process = psutil.Process(manager.call("view").result().pid)

@@ -57,5 +57,6 @@ def speed() -> None:
     ]
     one, two = map(median, zip(*rounds, strict=True))
     print(
-        f"{LARGER_MODEL}, batch8: {one:.0f} tokens/s on one rank of two threads, {two:.0f} on two ranks of one ({two / one:.0%})."
+        f"{LARGER_MODEL}, batch8: {one:.0f} tokens/s on one rank of two threads, "
+        f"{two:.0f} on two ranks of one ({two / one:.0%})."
     )

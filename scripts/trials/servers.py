@@ -15,11 +15,11 @@ from trials.client import Client
 
 
 @contextlib.contextmanager
-def served(**args: Any) -> Iterator[Client]:
+def served(grpc_port: int = 0, **args: Any) -> Iterator[Client]:
     with tempfile.TemporaryDirectory() as folder:
         config = Path(folder, "config.yaml")
         config.write_text(yaml.safe_dump({"applications": [{"import_path": IMPORT_PATH, "args": args}]}))
-        with serving([KVFERRY, "serve", config]) as url:
+        with serving([KVFERRY, "serve", config, "--grpc-port", str(grpc_port)]) as url:
             yield Client(url)
 
 

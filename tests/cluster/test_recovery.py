@@ -15,6 +15,7 @@ BODIES = [
     | {"max_tokens": 200, "ignore_eos": True, "logprobs": 0, "frequency_penalty": 0.3, "stop": ["never seen"]}
     for seed in range(6)
 ]
+BODIES[1]["structured_outputs"] = {"regex": "([a-z]{3}[0-9]é){60}"}
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,6 @@ from ray.serve.schema import ServeDeploySchema
 from kvferry.cluster.config import AppSettings
 from kvferry.deployments.cli import main
 from kvferry.deployments.serve_file import ServeFile
-from peers.processes import free_port
 from support.models import tiny_chat_model
 from support.servers import BIN, ROOT, Process
 
@@ -99,6 +98,8 @@ def test_a_busy_port_is_refused_before_ray_starts(capsys):
     ],
 )
 def test_a_failed_start_gives_its_reason_and_a_non_zero_status(flags, message):
-    with Process([BIN / "kvferry", "serve", tiny_chat_model("llama"), "--port", str(free_port()), *flags]) as process:
+    with Process(
+        [BIN / "kvferry", "serve", tiny_chat_model("llama"), "--port", "0", "--grpc-port", "0", *flags]
+    ) as process:
         assert process.popen.wait(200) == 1
         assert any(line.startswith("kvferry: ") and message in line for line in process.log().splitlines())

@@ -62,17 +62,18 @@ class Process:
 
 
 class Server(Client):
-    def __init__(self, process, port):
-        super().__init__(f"http://127.0.0.1:{port}")
-        self.process = process
+    def __init__(self, process, port, grpc_port=None, api_key=None):
+        super().__init__(f"http://127.0.0.1:{port}", api_key)
+        self.process, self.grpc_target = process, f"127.0.0.1:{grpc_port}"
         process.wait_for(self.is_healthy, "the server to be healthy")
 
 
 @contextlib.contextmanager
-def launched(*arguments, command=(BIN / "kvferry", "serve"), **options):
-    port = free_port()
-    with Process([*command, *arguments, "--port", str(port)], **options) as process:
-        yield Server(process, port)
+def launched(*arguments, command=(BIN / "kvferry", "serve"), api_key=None, **options):
+    port, grpc_port = free_port(), free_port()
+    flags = ["--port", str(port), "--grpc-port", str(grpc_port), *(["--api-key", api_key] if api_key else [])]
+    with Process([*command, *arguments, *flags], **options) as process:
+        yield Server(process, port, grpc_port, api_key)
 
 
 class RayCluster:
@@ -83,9 +84,10 @@ class RayCluster:
     def pids(self, deployment):
         return replica_pids(deployment, psutil.Process(self.process.popen.pid))
 
-    def start(self, config, port):
+    def start(self, config, port, grpc_port):
         # Two nodes on one machine can't both have the proxy's port.
         config |= {"http_options": {"host": "127.0.0.1", "port": port}, "proxy_location": "HeadOnly"}
+        config["grpc_options"]["port"] = grpc_port
         path = self._folder / f"{port}.yaml"
         path.write_text(yaml.safe_dump(config))
         return Process([BIN / "serve", "run", path], self._env)
@@ -93,10 +95,10 @@ class RayCluster:
     @contextlib.contextmanager
     def serve(self, config):
         """Ray's own `serve run`."""
-        port = free_port()
-        with self.start(config, port) as process:
+        port, grpc_port = free_port(), free_port()
+        with self.start(config, port, grpc_port) as process:
             try:
-                yield Server(process, port)
+                yield Server(process, port, grpc_port)
             finally:
                 process.interrupt()
 

@@ -1,5 +1,3 @@
-"""The HTTP API on SmolLM2, started with the README's command."""
-
 import asyncio
 import json
 import os
@@ -9,36 +7,19 @@ import time
 
 import httpx
 import openai
-import psutil
 import pytest
 
 from kvferry.engine import LLM, SamplingParams
-from support.models import SMOLLM, downloaded
-from support.servers import ROOT, launched
+from support.models import SMOLLM
 from trials.client import wait_for
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on completions
 
 LIMIT = 2048
 P = {"prompt": "The capital of France is"}
 CAT = P | {"logit_bias": {"2644": 100}}
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ENDLESS = P | {"max_tokens": 2000, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def server():
-    downloaded(SMOLLM)
-    with launched("--max-model-len", str(LIMIT), command=[ROOT / "scripts" / "serve"]) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    return openai.OpenAI(
-        base_url=f"{server.url}/v1",
-        api_key="none",
-        max_retries=0,
-        http_client=openai.DefaultHttpxClient(trust_env=False),
-    )
 
 
 def post(server, body, route="/v1/completions"):
@@ -217,7 +198,7 @@ def test_disconnects_free_their_blocks(server):
         body = json.dumps(ENDLESS | {"stream": number % 2 == 0}).encode()
         await asyncio.sleep(number * 0.005)
         _, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(server.url).port)
-        head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\nContent-Type: application/json\r\n"
         writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
         await asyncio.sleep(random.Random(number).uniform(0, 0.05))
         writer.close()
@@ -305,10 +286,3 @@ def test_with_the_manager_paused_streams_spend_their_lease_and_nothing_is_admitt
     finally:
         os.kill(manager, signal.SIGCONT)
     assert running.result() == expected and waiting.result()[0]["usage"] == 2
-
-
-def test_ctrl_c_leaves_no_process(server):
-    """The module's last test: it ends the server."""
-    family = server.process.family()
-    assert len(family) > 8 and server.process.interrupt() == 0
-    assert [each for each in psutil.wait_procs(family, timeout=5)[1] if each.status() != psutil.STATUS_ZOMBIE] == []

@@ -1,0 +1,188 @@
+"""gRPC clients for a kvferry server. They import neither torch nor Ray.
+
+Failures raise `grpc.RpcError`, whose `code()` and `details()` say what went wrong.
+"""
+
+import json
+import os
+from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+import grpc
+
+from kvferry.deployments.grpc import inference_pb2 as pb
+from kvferry.deployments.grpc.inference_pb2_grpc import InferenceStub
+
+DEFAULT_TARGET = "127.0.0.1:9000"
+CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]  # many embeddings pass gRPC's 4 MiB
+
+Messages = Sequence[Mapping[str, str]]
+Prompt = str | Sequence[int] | Messages
+
+
+class Sampling(TypedDict, total=False):
+    """As in inference.proto."""
+
+    n: int
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    seed: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: Mapping[int, float]
+    min_tokens: int
+    max_tokens: int
+    stop: str | Sequence[str]
+    stop_token_ids: Sequence[int]
+    include_stop_str_in_output: bool
+    ignore_eos: bool
+    skip_special_tokens: bool
+    logprobs: int
+    json_schema: Mapping[str, Any]
+    regex: str
+    choice: Sequence[str]
+    cache_salt: str
+
+
+class _Connection:
+    def __init__(self, api_key: str | None, timeout: float | None) -> None:
+        key = os.environ.get("KVFERRY_API_KEY", "").strip() if api_key is None else api_key
+        self._options: dict[str, Any] = {
+            "metadata": (("authorization", f"Bearer {key}"),) if key else (),
+            "timeout": timeout,
+        }
+
+
+class Client(_Connection):
+    """`api_key` defaults to KVFERRY_API_KEY. `timeout` is each call's, in seconds. `credentials` turn on TLS."""
+
+    def __init__(
+        self,
+        target: str = DEFAULT_TARGET,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        super().__init__(api_key, timeout)
+        self._channel = (
+            grpc.secure_channel(target, credentials, CHANNEL_OPTIONS)
+            if credentials
+            else grpc.insecure_channel(target, CHANNEL_OPTIONS)
+        )
+        self._stub = InferenceStub(self._channel)
+
+    def generate(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> pb.GenerateResponse:
+        """A prompt is text, token ids, or messages with `role` and `content`."""
+        return self._stub.Generate(_generation(prompt, sampling), **self._options)
+
+    def stream(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> Generator[pb.GenerateResponse, None, None]:
+        """The last response has only `usage`. Closing it early cancels the generation."""
+        call = self._stub.GenerateStream(_generation(prompt, sampling), **self._options)
+        try:
+            yield from call
+        finally:
+            call.cancel()
+
+    def embed(self, inputs: str | Sequence[str] | Sequence[Sequence[int]]) -> list[list[float]]:
+        return [list(each.values) for each in self._stub.Embed(_embedding(inputs), **self._options).embeddings]
+
+    def tokenize(self, text: str | Messages, add_special_tokens: bool = True) -> list[int]:
+        return list(self._stub.Tokenize(_tokenization(text, add_special_tokens), **self._options).ids)
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        return self._stub.Detokenize(pb.DetokenizeRequest(token_ids=token_ids), **self._options).text
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Connection):
+    """`Client` for asyncio. Create it inside the event loop."""
+
+    def __init__(
+        self,
+        target: str = DEFAULT_TARGET,
+        *,
+        api_key: str | None = None,
+        timeout: float | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
+    ) -> None:
+        super().__init__(api_key, timeout)
+        aio = grpc.aio
+        self._channel = (
+            aio.secure_channel(target, credentials, CHANNEL_OPTIONS)
+            if credentials
+            else aio.insecure_channel(target, CHANNEL_OPTIONS)
+        )
+        self._stub = InferenceStub(self._channel)
+
+    async def generate(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> pb.GenerateResponse:
+        return await self._stub.Generate(_generation(prompt, sampling), **self._options)
+
+    async def stream(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> AsyncGenerator[pb.GenerateResponse, None]:
+        call = self._stub.GenerateStream(_generation(prompt, sampling), **self._options)
+        try:
+            async for response in call:
+                yield response
+        finally:
+            call.cancel()
+
+    async def embed(self, inputs: str | Sequence[str] | Sequence[Sequence[int]]) -> list[list[float]]:
+        return [list(each.values) for each in (await self._stub.Embed(_embedding(inputs), **self._options)).embeddings]
+
+    async def tokenize(self, text: str | Messages, add_special_tokens: bool = True) -> list[int]:
+        return list((await self._stub.Tokenize(_tokenization(text, add_special_tokens), **self._options)).ids)
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        return (await self._stub.Detokenize(pb.DetokenizeRequest(token_ids=token_ids), **self._options)).text
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+
+def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    if len(prompt) and isinstance(prompt[0], Mapping):
+        return {"conversation": {"messages": prompt}}
+    return {"token_ids": {"ids": prompt}}
+
+
+def _generation(prompt: Prompt, sampling: Sampling) -> pb.GenerateRequest:
+    given: dict[str, Any] = {key: value for key, value in sampling.items() if value is not None}
+    if len(given.keys() & {"json_schema", "regex", "choice"}) > 1:
+        raise ValueError("Give only one of json_schema, regex and choice.")
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    if "json_schema" in given:
+        given["json_schema"] = json.dumps(given["json_schema"])
+    if "choice" in given:
+        given["choice"] = pb.Strings(values=given["choice"])
+    salt = given.pop("cache_salt", None)
+    return pb.GenerateRequest(**_prompt_fields(prompt), sampling=pb.Sampling(**given), cache_salt=salt)
+
+
+def _embedding(inputs: str | Sequence[str] | Sequence[Sequence[int]]) -> pb.EmbedRequest:
+    several = [inputs] if isinstance(inputs, str) else inputs
+    ids = [pb.TokenIds(ids=each) for each in several if not isinstance(each, str)]
+    return pb.EmbedRequest(texts=[each for each in several if isinstance(each, str)], token_ids=ids)
+
+
+def _tokenization(text: str | Messages, add_special_tokens: bool) -> pb.TokenizeRequest:
+    return pb.TokenizeRequest(**_prompt_fields(text), add_special_tokens=add_special_tokens)

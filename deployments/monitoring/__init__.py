@@ -1,0 +1,1 @@
+"""What an operator sees: the cluster's state, metrics, a log line and a status page."""

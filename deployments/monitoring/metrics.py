@@ -1,0 +1,97 @@
+"""The cluster's state for Prometheus."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from kvferry.cluster.timings import Kind, histogram
+
+COUNTERS = {
+    "steps": "Engine steps.",
+    "generated_tokens": "Tokens sampled.",
+    "prefill_tokens": "Prompt tokens computed, and tokens computed again.",
+    "cached_tokens": "Prompt tokens that were taken from a cache.",
+    "preemptions": "Sequences stopped for lack of blocks.",
+    "recomputed_tokens": "Tokens whose KV was dropped at a preemption.",
+    "copied_blocks": "Blocks copied on write.",
+    "swapped_out_blocks": "Blocks moved to swap space.",
+    "swapped_in_blocks": "Blocks moved back from swap space.",
+    "transferred_blocks": "Blocks brought in from another replica or a tier.",
+    "spilled_blocks": "Blocks evicted to a tier.",
+    "migrations": "Requests taken over from a live replica.",
+    "resumes": "Requests taken over after a crash.",
+}
+TIMINGS: dict[Kind, tuple[str, str]] = {
+    "first_token": ("time_to_first_token_seconds", "From a tokenized request to its first token."),
+    "between_tokens": ("time_between_tokens_seconds", "Between a request's tokens, moves and crashes included."),
+}
+
+
+def exposition(cluster: Mapping[str, Any], timings: Mapping[str, float]) -> bytes:
+    class Snapshot(Collector):
+        def collect(self) -> Iterator[Metric]:
+            yield from _totals(cluster, timings)
+            yield from _levels(cluster)
+
+    return generate_latest(Snapshot())
+
+
+def _totals(cluster: Mapping[str, Any], timings: Mapping[str, float]) -> Iterator[Metric]:
+    for name, count in cluster["counters"].items():
+        yield CounterMetricFamily(f"kvferry_{name}", COUNTERS[name], count)
+    for kind, (name, meaning) in TIMINGS.items():
+        buckets, total = histogram(timings, kind)
+        yield HistogramMetricFamily(
+            f"kvferry_{name}", meaning, [(str(le).replace("inf", "+Inf"), n) for le, n in buckets], total
+        )
+
+
+def _levels(cluster: Mapping[str, Any]) -> Iterator[Metric]:
+    pools = {pool: [each for each in cluster["replicas"] if each["pool"] == pool] for pool in cluster["pools"]}
+
+    def by_pool(key: str) -> dict[tuple[str, ...], float]:
+        return {(pool,): sum(each[key] for each in replicas) for pool, replicas in pools.items()}
+
+    def by_gpu(key: str) -> dict[tuple[str, ...], float]:
+        return {(gpu["uuid"],): gpu[key] for gpu in cluster["gpus"]}
+
+    counters = cluster["counters"]
+    replicas = {
+        (pool, state): sum(each["state"] == state for each in members)
+        for pool, members in pools.items()
+        for state in ("serving", "draining", "failed")
+    }
+    blocks = {
+        (pool, state): sum(each["blocks"][state] for each in members if each["blocks"])
+        for pool, members in pools.items()
+        for state in ("free", "cached", "held")
+    }
+    tiers = {(tier,): sum(node[f"{tier}_bytes"] for node in cluster["tiers"]) for tier in ("host", "disk")}
+    hit_rate = counters["cached_tokens"] / max(1, counters["cached_tokens"] + counters["prefill_tokens"])
+    gauges: list[tuple[str, str, list[str], Mapping[Any, float]]] = [
+        ("replicas", "Engine replicas.", ["pool", "state"], replicas),
+        ("queue_depth", "Prompts at this ingress that have had no token yet.", [], {(): cluster["queued"]}),
+        ("running_sequences", "Sequences that hold device blocks.", ["pool"], by_pool("running")),
+        ("waiting_sequences", "Sequences in the engines' queues, swapped ones included.", ["pool"], by_pool("waiting")),
+        ("swapped_sequences", "Sequences in swap space.", ["pool"], by_pool("swapped")),
+        ("kv_device_blocks", "KV blocks on the devices.", ["pool", "state"], blocks),
+        ("kv_swap_blocks", "KV blocks in swap space.", ["pool"], by_pool("swap_blocks")),
+        ("kv_tier_bytes", "KV in the shared tiers.", ["tier"], tiers),
+        ("prefix_hit_ratio", "The share of prompt tokens that came from a cache, since the start.", [], {(): hit_rate}),
+        ("gpu_memory_used_bytes", "From NVML.", ["gpu"], by_gpu("used_bytes")),
+        ("gpu_memory_total_bytes", "From NVML.", ["gpu"], by_gpu("total_bytes")),
+        (
+            "gpu_utilization_ratio",
+            "The share of time in which a kernel ran, from NVML.",
+            ["gpu"],
+            by_gpu("utilization"),
+        ),
+    ]
+    for name, meaning, labels, values in gauges:
+        gauge = GaugeMetricFamily(f"kvferry_{name}", meaning, labels=labels)
+        for key, value in values.items():
+            gauge.add_metric(key, value)
+        yield gauge

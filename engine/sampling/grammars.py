@@ -1,0 +1,133 @@
+"""Turns constraints into llguidance's Lark grammars, and follows a reply through one."""
+
+import json
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.request import Request
+from kvferry.engine.sampling.constraints import StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+    from kvferry.engine.models.source import ModelSource
+
+# Free whitespace would let a model pad for ever.
+JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def json_value(schema: dict[str, Any]) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE})}"
+
+
+def expression(constraint: StructuredOutputsParams) -> str:
+    """The right side of a Lark rule."""
+    from llguidance import regex_to_lark
+
+    if constraint.choice:
+        return " | ".join(map(literal, constraint.choice))
+    if constraint.regex is not None:
+        return f"/{regex_to_lark(constraint.regex)}/" if constraint.regex else '""'
+    return json_value({"type": "object"} if constraint.json_schema is None else constraint.json_schema)
+
+
+class Guide:
+    """One choice's place in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+
+    @property
+    def is_over(self) -> bool:
+        return self._matcher.is_stopped()
+
+    @property
+    def error(self) -> str | None:
+        if not self._matcher.is_error():
+            return None
+        return f"The constraint can't be followed any further: {_reason(self._matcher)}. Simplify it."
+
+    def allowed(self, banned: Iterable[int]) -> bytes:
+        """A bit for each token. A ban that would leave none is lifted."""
+        mask = self._matcher.compute_bitmask()
+        fewer = bytearray(mask)
+        for token in banned:
+            fewer[token // 8] &= ~(1 << token % 8)
+        return bytes(fewer) if fewer.strip(b"\0") else mask
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def copy(self) -> "Guide":
+        return Guide(self._matcher.deep_copy())
+
+
+class Grammars:
+    """A model's vocabulary as llguidance needs it. Making it takes about a second. Any thread may use it."""
+
+    def __init__(self, source: "ModelSource", vocab_size: int, eos_ids: Iterable[int]) -> None:
+        from llguidance import LLParserLimits, LLTokenizer
+
+        self._limits = LLParserLimits(verbose_errors=False)
+        ends = sorted(token for token in eos_ids if 0 <= token < vocab_size)
+        try:
+            self._vocabulary = LLTokenizer(_tokenizer_json(source), n_vocab=vocab_size, eos_token=ends or None)
+        except ValueError as error:
+            raise InvalidRequest(f"This model's tokenizer can't be used for structured output: {error}") from None
+
+    def marker(self, text: str) -> str:
+        """A Lark item for text that may be one special token, which no literal matches."""
+        token, *more = self._vocabulary.tokenize_str(text, parse_special=True)
+        return f"<[{token}]>" if not more and self._vocabulary.is_special_token(token) else literal(text)
+
+    def check(self, grammar: str, param: str) -> str:
+        try:
+            matcher = self._matcher(grammar)
+        except UnicodeEncodeError:
+            raise InvalidRequest("The constraint has a lone surrogate. Send valid Unicode.", param) from None
+        matcher.compute_bitmask()
+        if matcher.is_error():
+            raise InvalidRequest(
+                f"The constraint is invalid, unsupported or too costly: {_reason(matcher)}. Correct or simplify it.",
+                param,
+            )
+        return grammar
+
+    def guides(self, request: Request) -> dict[int, Guide]:
+        """For each choice, past the tokens that it already has."""
+        assert request.grammar is not None
+        start = self._matcher(request.grammar)
+        matchers = {choice: start.deep_copy() for choice in request.choices}
+        for choice, tokens in request.choices.items():
+            if tokens:
+                matchers[choice].consume_tokens(tokens)
+        return {choice: Guide(matcher) for choice, matcher in matchers.items()}
+
+    def _matcher(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        return LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=self._limits)
+
+
+def _tokenizer_json(source: "ModelSource") -> str:
+    """From the file where there is one: an engine replica need not import transformers."""
+    if (path := source.folder() / "tokenizer.json").exists():
+        return path.read_text(encoding="utf-8")
+    from kvferry.engine.text.tokenizer import Tokenizer
+
+    return Tokenizer(source).as_json()
+
+
+def _reason(matcher: "LLMatcher") -> str:
+    """Without the lines that quote our grammar."""
+    lines = (
+        line.strip()
+        for line in matcher.get_error().splitlines()
+        if " | " not in line[:9] and "<non-verbose" not in line
+    )
+    return " ".join(filter(None, lines))[:300].rstrip(".")

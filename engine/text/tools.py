@@ -1,0 +1,156 @@
+"""How each family writes tool calls: describing tools, constraining calls, and finding them in a reply."""
+
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from kvferry.engine.sampling.grammars import json_value, literal
+
+FormatName = Literal["hermes", "llama3", "mistral"]
+Message = Mapping[str, Any]
+
+
+class CallFormat(NamedTuple):
+    opener: str
+    arguments_key: str
+    # Lark, over OPEN, CLOSE, `call` and MORE, which repeats what is before it if parallel calls are allowed.
+    grammar: str
+    closer: str = ""
+    bare: bool = False  # a reply may begin with a call, with no opener
+
+
+FORMATS: dict[FormatName, CallFormat] = {
+    "hermes": CallFormat(
+        "<tool_call>", "arguments", r'OPEN "\n" call "\n" CLOSE ("\n" OPEN "\n" call "\n" CLOSE)MORE', "</tool_call>"
+    ),
+    "llama3": CallFormat("<|python_tag|>", "parameters", 'call ("; " call)MORE', bare=True),
+    "mistral": CallFormat("[TOOL_CALLS]", "arguments", 'OPEN " [" call (", " call)MORE "]"'),
+}
+
+
+class ToolUse(NamedTuple):
+    """The calls that a reply is held to."""
+
+    parameters: dict[str, dict[str, Any]]  # each function's schema
+    required: bool
+    parallel: bool
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: str  # JSON
+
+
+def format_of(template: str) -> FormatName:
+    return "mistral" if "[TOOL_CALLS]" in template else "llama3" if "ipython" in template else "hermes"
+
+
+def call_grammar(use: ToolUse, kind: CallFormat, marker: Callable[[str], str], otherwise: str | None) -> str:
+    """Where calls are optional, the reply may instead match `otherwise`, or be any text with no call."""
+    calls = re.sub(r"\([^()]*\)MORE", lambda more: more[0].replace("MORE", "*") if use.parallel else "", kind.grammar)
+    for name, text in (("OPEN", kind.opener), ("CLOSE", kind.closer)):
+        calls = calls.replace(name, marker(text)) if name in calls else calls
+    rules = ["start: calls" if use.required else "start: calls | other", f"calls: {calls}"]
+    rules.append("call: " + " | ".join(f"call{number}" for number in range(len(use.parameters))))
+    for number, (name, schema) in enumerate(use.parameters.items()):
+        head = f'{{"name": {json.dumps(name)}, "{kind.arguments_key}": '
+        rules += [f'call{number}: {literal(head)} arguments{number} "}}"', f"arguments{number}: {json_value(schema)}"]
+    if not use.required:
+        anything = r"/[^{\s](?s:.*)/" if kind.bare else "/(?s:.+)/"
+        rules += [f"other: {otherwise or 'TEXT'}", f"TEXT: {anything} & ~(/(?s:.*)/ {literal(kind.opener)} /(?s:.*)/)"]
+    return "\n".join(rules)
+
+
+def spell_out(messages: Sequence[Message], tools: Sequence[Message]) -> list[Message]:
+    """For a chat template that knows nothing of tools: the tools, calls and results as text, in the Hermes format."""
+    plain: list[dict[str, Any]] = []
+    for message, before in zip(messages, [{}, *messages], strict=False):
+        content = message["content"]
+        for call in message.get("tool_calls") or ():
+            written = json.dumps({key: call["function"][key] for key in ("name", "arguments")}, ensure_ascii=False)
+            content = f"{content}\n<tool_call>\n{written}\n</tool_call>".lstrip()
+        if message["role"] == "tool":
+            content = f"<tool_response>\n{content}\n</tool_response>"
+            if before.get("role") == "tool":  # some templates insist that turns alternate
+                content = f"{plain.pop()['content']}\n{content}"
+        role = "user" if message["role"] == "tool" else message["role"]
+        plain.append(
+            {key: message[key] for key in message.keys() - {"tool_calls"}} | {"role": role, "content": content}
+        )
+    if tools:
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        plain[0]["content"] = (
+            f"These functions are available:\n{listed}\nTo use one, reply with:\n"
+            f'<tool_call>\n{{"name": "its name", "arguments": {{...}}}}\n</tool_call>\n\n{plain[0]["content"]}'
+        )
+    return list(plain)
+
+
+class CallParser:
+    """Parts one reply into content and calls. The result doesn't depend on where its text was cut.
+
+    A call is given once it is whole. What looks like a call but isn't one stays in the content.
+    """
+
+    def __init__(self, kind: CallFormat, names: Sequence[str]) -> None:
+        self._kind, self._names = kind, names
+        self._rest = ""
+        self._may_be_bare = kind.bare
+        self._after_call = False
+        self._opening = re.compile(rf"\s*{re.escape(kind.opener)}\s*")
+
+    def feed(self, text: str, last: bool = False) -> tuple[str, list[Call]]:
+        self._rest += text
+        content, calls = "", list[Call]()
+        while self._skip_separators(last):
+            rest = self._rest
+            bare = re.match(r"\s*(?=\{)", rest) if self._may_be_bare else None
+            found = bare or self._opening.search(rest)
+            end = found.start() if found else len(rest) if last else self._safe_end()
+            content, self._rest = content + rest[:end], rest[end:]
+            self._may_be_bare &= not end
+            if not found:
+                break
+            if (whole := self._decode(rest, found.end())) is None:
+                content, self._rest = (content + self._rest, "") if last else (content, self._rest)
+                break
+            made, self._rest = whole[0], rest[whole[1] :]
+            content += "" if made else rest[end : whole[1]]
+            calls += made
+            self._after_call, self._may_be_bare = bool(made), bool(made) and self._kind.bare
+        return content, calls
+
+    def _skip_separators(self, last: bool) -> bool:
+        """False if more text is needed to tell where they end."""
+        closer = self._kind.closer
+        if self._after_call:
+            self._rest = re.sub(rf"^([\s;]|{re.escape(closer or ';')})*", "", self._rest)
+            if closer.startswith(self._rest):
+                self._rest = "" if last else self._rest
+                return False
+            self._after_call = False
+        return True
+
+    def _safe_end(self) -> int:
+        """Up to what may yet become an opener, and the white space before it."""
+        rest, opener = self._rest, self._kind.opener
+        partial = next((size for size in range(len(opener) - 1, 0, -1) if rest.endswith(opener[:size])), 0)
+        return len(rest[: len(rest) - partial].rstrip())
+
+    def _decode(self, text: str, start: int) -> tuple[list[Call], int] | None:
+        """The calls at `start` and where they end, or None if no whole JSON value is there."""
+        named = re.compile(r"([\w.-]+)\[ARGS\]\s*").match(text, start)  # Mistral's newer way
+        start = named.end() if named else start
+        if not text.startswith(("{", "["), start):
+            return None
+        try:
+            value, end = json.JSONDecoder().raw_decode(text, start)
+        except (ValueError, RecursionError):
+            return None
+        values = [{"name": named[1], "arguments": value}] if named else value if isinstance(value, list) else [value]
+        if not all(isinstance(each, dict) and each.get("name") in self._names for each in values):
+            return [], end
+        given = [each.get("arguments", each.get("parameters", {})) for each in values]
+        arguments = [each if isinstance(each, str) else json.dumps(each, ensure_ascii=False) for each in given]
+        return [Call(each["name"], written) for each, written in zip(values, arguments, strict=True)], end
