@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # Free whitespace would let a model pad for ever.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+PLAIN_KEYWORDS = {"$defs", "$id", "$schema", "definitions", "description", "properties", "required", "title", "type"}
 
 
 def literal(text: str) -> str:
@@ -22,7 +23,16 @@ def literal(text: str) -> str:
 
 
 def json_value(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE})}"
+    return f"%json {json.dumps(_closed(schema) | {'x-guidance': JSON_STYLE})}"
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """An object that only lists its properties gets no others: a model may invent them without end."""
+    properties, required = schema.get("properties"), schema.get("required", [])
+    is_plain = schema.keys() <= PLAIN_KEYWORDS and isinstance(properties, dict) and isinstance(required, list)
+    if not (is_plain and properties and all(str(name) in properties for name in required)):
+        return schema
+    return schema | {"additionalProperties": False}
 
 
 def expression(constraint: StructuredOutputsParams) -> str:

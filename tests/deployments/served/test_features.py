@@ -66,7 +66,7 @@ def test_a_bad_schema_is_a_400_and_disturbs_no_stream(server, client, schema):
     ids=["required", "named", "allowed"],
 )
 def test_a_tool_call_is_the_same_streamed_or_not(client, choice, names):
-    request = ASK | {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False}
+    request = ASK | {"tools": TOOLS, "tool_choice": choice, "parallel_tool_calls": False, "max_tokens": 80}
     (whole,) = client.chat.completions.create(**request).choices
     (call,) = whole.message.tool_calls
     assert (whole.finish_reason, whole.message.content) == ("tool_calls", None) and call.function.name in names
