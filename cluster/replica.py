@@ -83,7 +83,7 @@ class Replica:
         engine = await asyncio.to_thread(self._build_engine)
         self._courier = Courier(engine.shipping, engine.scheduler.lease.home.unit_bytes, self._tier)
         self.loop = EngineLoop(engine, lambda events: self.traffic.on_events(events), self._fail_from_thread)
-        grammars = partial(Grammars, self.spec.blueprint.source, self.spec.limits.vocab_size, self.spec.limits.eos_ids)
+        grammars = partial(Grammars.of, self.spec.blueprint.source, self.spec.limits)
         self.traffic = Traffic(
             self.loop, self._courier, self._dock.address, self.spec.settings.role == "prefill", grammars
         )

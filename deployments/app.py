@@ -74,7 +74,10 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     tokenizer = _deployment(TokenizerDeployment, "Tokenizer", num_replicas=count).bind(text)
     detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", num_replicas=count).bind(text, engines)
     gateway = GatewaySpec(model, frozenset(identities.values()), manager)
-    return _deployment(IngressDeployment, "Ingress", num_replicas=count).bind(gateway, tokenizer, detokenizer, engines)
+    # gRPC holds a whole message before we can refuse it, by default up to 2 GiB. Replies share the limit.
+    env = {"RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(min(max(4 * settings.limits.max_body_size, 64 << 20), 2**31 - 1))}
+    ingress = _deployment(IngressDeployment, "Ingress", env, num_replicas=count)
+    return ingress.bind(gateway, tokenizer, detokenizer, engines)
 
 
 def _device(device: str, attention_backend: str) -> str:
@@ -82,8 +85,8 @@ def _device(device: str, attention_backend: str) -> str:
     return device if device != "auto" else "cpu" if attention_backend == "cpu" else default_device()
 
 
-def _deployment(kind: type, name: str, **options: Any) -> serve.Deployment:
-    actor = options.pop("ray_actor_options", {"num_cpus": 0}) | {"runtime_env": {"env_vars": MESSAGE_ENV}}
+def _deployment(kind: type, name: str, env: dict[str, str] | None = None, **options: Any) -> serve.Deployment:
+    actor = options.pop("ray_actor_options", {"num_cpus": 0}) | {"runtime_env": {"env_vars": MESSAGE_ENV | (env or {})}}
     defaults: dict[str, Any] = {
         "max_ongoing_requests": 100_000,  # requests queue in the engine, which can see their size
         "max_constructor_retry_count": 3,

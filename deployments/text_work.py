@@ -8,6 +8,7 @@ from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.models.source import ModelSource
 from kvferry.engine.request import Limits
 from kvferry.engine.sampling.constraints import StructuredOutputsParams
+from kvferry.engine.sampling.grammar_check import GrammarCheck
 from kvferry.engine.sampling.grammars import Grammars, expression
 from kvferry.engine.text.tools import FORMATS, FormatName, Message, ToolUse, call_grammar
 
@@ -50,11 +51,13 @@ class TextWork:
     def grammar(self, constraint: StructuredOutputsParams | None, tools: ToolUse | None, param: str) -> str:
         reply = expression(constraint) if constraint else None
         if tools is None:
-            return self._grammars.check(f"start: {reply}", param)
-        return self._grammars.check(
-            call_grammar(tools, FORMATS[self._spec.tool_format], self._grammars.marker, reply), param
-        )
+            return self._check(f"start: {reply}", param)
+        return self._check(call_grammar(tools, FORMATS[self._spec.tool_format], self._grammars.marker, reply), param)
 
     @cached_property
     def _grammars(self) -> Grammars:
-        return Grammars(self._spec.source, self._spec.limits.vocab_size, self._spec.limits.eos_ids)
+        return Grammars.of(self._spec.source, self._spec.limits)
+
+    @cached_property
+    def _check(self) -> GrammarCheck:
+        return GrammarCheck(self._grammars)

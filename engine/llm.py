@@ -31,6 +31,7 @@ from kvferry.engine.outputs import (
     RequestOutput,
 )
 from kvferry.engine.request import Limits, Pooling, Request, TokenEvent
+from kvferry.engine.sampling.grammar_check import GrammarCheck
 from kvferry.engine.sampling.grammars import Grammars, expression
 from kvferry.engine.sampling.params import SamplingParams
 from kvferry.engine.settings import EngineSettings
@@ -160,7 +161,11 @@ class LLM:
     @cached_property
     def _grammars(self) -> Grammars:
         self._need_tokenizer()
-        return Grammars(self.blueprint.source, self.vocab_size, self.limits.eos_ids)
+        return Grammars.of(self.blueprint.source, self.limits)
+
+    @cached_property
+    def _check_grammar(self) -> GrammarCheck:
+        return GrammarCheck(self._grammars)
 
     def _need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -182,7 +187,7 @@ class LLM:
             ids = self._need_tokenizer().encode(text) if text else []
         request = self.limits.make_request(str(next(self._ids)), ids, params, self._seeds, given.get("cache_salt"))
         if constraint := params.structured_outputs:
-            grammar = self._grammars.check(f"start: {expression(constraint)}", "structured_outputs")
+            grammar = self._check_grammar(f"start: {expression(constraint)}", "structured_outputs")
             request = replace(request, grammar=grammar)
         choices = [CompletionOutput(choice) for choice in request.choices]
         return request, RequestOutput(request.id, text, ids, choices, RequestMetrics(time.monotonic()))

@@ -1,11 +1,12 @@
 """Turns constraints into llguidance's Lark grammars, and follows a reply through one."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from kvferry.engine.errors import InvalidRequest
-from kvferry.engine.request import Request
+from kvferry.engine.request import Limits, Request
 from kvferry.engine.sampling.constraints import StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -80,33 +81,33 @@ class Guide:
 class Grammars:
     """A model's vocabulary as llguidance needs it. Making it takes about a second. Any thread may use it."""
 
-    def __init__(self, source: "ModelSource", vocab_size: int, eos_ids: Iterable[int]) -> None:
+    def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: list[int]) -> None:
         from llguidance import LLParserLimits, LLTokenizer
 
-        self._limits = LLParserLimits(verbose_errors=False)
-        ends = sorted(token for token in eos_ids if 0 <= token < vocab_size)
+        self.arguments, self._limits = (tokenizer_json, vocab_size, eos_ids), LLParserLimits(verbose_errors=False)
         try:
-            self._vocabulary = LLTokenizer(_tokenizer_json(source), n_vocab=vocab_size, eos_token=ends or None)
+            self._vocabulary = LLTokenizer(tokenizer_json, n_vocab=vocab_size, eos_token=eos_ids or None)
         except ValueError as error:
             raise InvalidRequest(f"This model's tokenizer can't be used for structured output: {error}") from None
+
+    @classmethod
+    def of(cls, source: "ModelSource", limits: Limits) -> "Grammars":
+        ends = sorted(token for token in limits.eos_ids if 0 <= token < limits.vocab_size)
+        return cls(_tokenizer_json(source), limits.vocab_size, ends)
 
     def marker(self, text: str) -> str:
         """A Lark item for text that may be one special token, which no literal matches."""
         token, *more = self._vocabulary.tokenize_str(text, parse_special=True)
         return f"<[{token}]>" if not more and self._vocabulary.is_special_token(token) else literal(text)
 
-    def check(self, grammar: str, param: str) -> str:
+    def problem(self, grammar: str) -> str | None:
+        """This may crash or take minutes. `GrammarCheck` calls it safely."""
         try:
             matcher = self._matcher(grammar)
         except UnicodeEncodeError:
-            raise InvalidRequest("The constraint has a lone surrogate. Send valid Unicode.", param) from None
+            return "it has a lone surrogate"
         matcher.compute_bitmask()
-        if matcher.is_error():
-            raise InvalidRequest(
-                f"The constraint is invalid, unsupported or too costly: {_reason(matcher)}. Correct or simplify it.",
-                param,
-            )
-        return grammar
+        return _reason(matcher) if matcher.is_error() else None
 
     def guides(self, request: Request) -> dict[int, Guide]:
         """For each choice, past the tokens that it already has."""
@@ -140,4 +141,5 @@ def _reason(matcher: "LLMatcher") -> str:
         for line in matcher.get_error().splitlines()
         if " | " not in line[:9] and "<non-verbose" not in line
     )
-    return " ".join(filter(None, lines))[:300].rstrip(".")
+    reason = re.sub(r"^at \d+\(\d+\): ", "", " ".join(filter(None, lines))).rstrip(".")
+    return reason if len(reason) <= 300 else f"{reason[:150]} ... {reason[-150:]}"

@@ -3,11 +3,12 @@
 import argparse
 
 from peers.hardware import describe_hardware
-from trials import manager_load, ranks, transfers
+from trials import api, manager_load, ranks, transfers
 
 TRIALS = {
     "memory": ranks.memory,
     "ranks": ranks.speed,
+    "api": api.compare,
     "replica": transfers.from_a_replica,
     "disk": transfers.from_the_disk,
     "drain": transfers.drain,

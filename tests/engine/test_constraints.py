@@ -11,6 +11,8 @@ from kvferry.engine.text.tools import FORMATS, CallParser, ToolUse, call_grammar
 from support.models import SMOLLM, tiny_chat_model
 from support.schemas import SCHEMAS
 
+CHAIN = {f"d{number}": {"$ref": f"#/$defs/d{number + 1}"} for number in range(6000)} | {"d6000": {"type": "null"}}
+
 
 @pytest.fixture(scope="module")
 def llm():
@@ -76,21 +78,22 @@ def test_a_constraint_survives_swap_and_recomputing(llm, swap_space):
         ({"regex": "(a"}, "unclosed"),
         ({"regex": r"(a)\1"}, "backreference"),
         ({"choice": ["\ud800"]}, "surrogate"),
+        ({"json": {"$defs": CHAIN, "$ref": "#/$defs/d0"}}, "nested too deeply"),
+        ({"regex": "a?" * 100_000}, "too costly"),
     ],
-    ids=ascii,
+    ids=lambda given: given if isinstance(given, str) else "",
 )
 def test_a_bad_constraint_is_refused_with_the_reason(llm, constraint, reason):
     with pytest.raises(InvalidRequest, match=reason):
         replies(llm, **constraint)
+    assert replies(llm, n=1, choice=[reason])[0].text == reason
 
 
 @pytest.mark.parametrize("parallel", [False, True])
 @pytest.mark.parametrize("name", FORMATS)
 def test_required_calls_follow_their_schemas_in_every_format(llm, name, parallel):
-    schemas, grammars = {"person": SCHEMAS[0], "tree": SCHEMAS[5]}, Grammars(llm.blueprint.source, llm.vocab_size, [2])
-    grammar = grammars.check(
-        call_grammar(ToolUse(schemas, True, parallel), FORMATS[name], grammars.marker, None), "tools"
-    )
+    schemas, grammars = {"person": SCHEMAS[0], "tree": SCHEMAS[5]}, Grammars.of(llm.blueprint.source, llm.limits)
+    grammar = call_grammar(ToolUse(schemas, True, parallel), FORMATS[name], grammars.marker, None)
     params = SamplingParams(n=20, seed=0, max_tokens=1000)
     parsers, calls = [CallParser(FORMATS[name], list(schemas)) for _ in range(20)], [[] for _ in range(20)]
     for event in llm.run(
@@ -105,5 +108,5 @@ def test_required_calls_follow_their_schemas_in_every_format(llm, name, parallel
 
 
 def test_an_opener_that_is_a_special_token_is_asked_for_by_its_id(llm):
-    grammars = Grammars(llm.blueprint.source, llm.vocab_size, [2])
+    grammars = Grammars.of(llm.blueprint.source, llm.limits)
     assert (grammars.marker("<s>"), grammars.marker("<tool_call>")) == ("<[1]>", '"<tool_call>"')

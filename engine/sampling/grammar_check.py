@@ -1,0 +1,87 @@
+"""Tries each new grammar in a child process. Run as a module, this is the child.
+
+llguidance's own limits miss some costs: a long chain of `$ref`s overflows its stack, and thousands of optional
+properties take it many seconds.
+"""
+
+import contextlib
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import weakref
+from functools import lru_cache
+from multiprocessing.connection import Connection
+
+from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.sampling.grammars import Grammars
+
+CPU_SECONDS = 0.8
+STACK_BYTES = 1 << 20  # less than any thread that later compiles it has
+
+
+class GrammarCheck:
+    """Any thread may call it. Each that does at the same time gets a child of its own."""
+
+    def __init__(self, grammars: Grammars) -> None:
+        self._grammars = grammars
+        self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        self._problem = lru_cache(64)(self._ask)
+
+    def __call__(self, grammar: str, param: str) -> str:
+        if problem := self._problem(grammar):
+            message = f"The constraint is invalid, unsupported or too costly: {problem}. Correct or simplify it."
+            raise InvalidRequest(message, param)
+        return grammar
+
+    def _ask(self, grammar: str) -> str | None:
+        try:
+            child = self._idle.get_nowait()
+        except queue.Empty:
+            child = self._start()
+        child.send(grammar)
+        problem: str | None = child.recv()
+        self._idle.put(child)
+        return problem
+
+    def _start(self) -> Connection:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+            process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
+        weakref.finalize(self, lambda: (process.kill(), process.wait()))
+        child = Connection(ours.detach())
+        child.send(self._grammars.arguments)
+        return child
+
+
+def _serve(parent: Connection) -> None:
+    """Forks for each grammar, so that one that kills its process doesn't cost the vocabulary."""
+    grammars = Grammars(*parent.recv())
+    threading.stack_size(STACK_BYTES)
+    while True:
+        grammar = parent.recv()
+        if (pid := os.fork()) == 0:
+            signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)
+            thread = threading.Thread(target=_answer, args=(parent, grammars, grammar))
+            thread.start()
+            thread.join()
+            os._exit(1)
+        if status := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+            slow = status == -signal.SIGPROF
+            parent.send(f"it takes over {CPU_SECONDS} s to compile" if slow else "it is nested too deeply to compile")
+
+
+def _answer(parent: Connection, grammars: Grammars, grammar: str) -> None:
+    problem = grammars.problem(grammar)
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    parent.send(problem)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
+        _serve(Connection(int(sys.argv[1])))
