@@ -30,6 +30,12 @@ class AsWritten(GenerateJsonSchema):
         aliases = [alias for alias, name in DTYPE_ALIASES.items() if name in schema["expected"]]
         return {"enum": [*schema["expected"], *aliases]}
 
+    def union_schema(self, schema: Any) -> Schema:
+        union = super().union_schema(schema)
+        if all("enum" in each for each in union.get("anyOf", [{}])):
+            return {"enum": [name for each in union["anyOf"] for name in each["enum"]]}
+        return union
+
     def nullable_schema(self, schema: Any) -> Schema:
         """Without `anyOf`, for which Helm reports every branch."""
         inner = self.generate_inner(schema["schema"])

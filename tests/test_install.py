@@ -18,7 +18,9 @@ class Environment:
     def __init__(self, folder):
         self.folder, self.bin = folder, folder / "venv" / "bin"
         subprocess.run([sys.executable, "-m", "venv", self.bin.parent], check=True)
-        self.variables = {"PATH": f"{self.bin}:{os.defpath}", "PYTHONPATH": "", "PIP_COMPILE": "0"}
+        self.variables = {"PATH": f"{self.bin}:{os.defpath}", "PYTHONPATH": ""}
+        # Python compiles only the modules that are imported, and keeps them.
+        self.variables |= {"PIP_COMPILE": "0", "PYTHONDONTWRITEBYTECODE": ""}
 
     def run(self, *command):
         done = subprocess.run(command, cwd=self.folder, env=os.environ | self.variables, capture_output=True, text=True)

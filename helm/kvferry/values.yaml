@@ -1,4 +1,4 @@
-# The application. These are the `args` of a Serve config, and its other keys, such as served_model_name, work too.
+# The application. These are the `args` of a Serve config, and its other keys, such as `limits`, work too.
 
 # A Hugging Face name, or a folder that every pod mounts (see volumes.extra).
 model: ""

@@ -1,6 +1,6 @@
 import pytest
 
-from support.chart import EVERYTHING, needs, render
+from support.chart import CHART, EVERYTHING, needs, render
 
 pytestmark = needs("helm")
 
@@ -75,6 +75,12 @@ def test_prometheus_scrapes_the_front_end_with_the_key():
     assert selected(release, monitor["spec"]["selector"]) == ["frontend"]
     assert (endpoint["port"], endpoint["path"]) == ("serve", "/metrics")
     assert endpoint["authorization"]["credentials"] == release.env("frontend")["KVFERRY_API_KEY"]["secretKeyRef"]
+
+
+def test_the_dashboard_reaches_grafana_unchanged():
+    (config_map,) = render("gemma27b", EVERYTHING).of_kind("ConfigMap")
+    assert config_map["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert config_map["data"] == {"kvferry.json": (CHART / "files" / "dashboard.json").read_text()}
 
 
 def test_the_optional_parts_are_off_by_default():

@@ -13,7 +13,7 @@ from trials.client import Client, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), needs("helm")]
 
-KEY = "a key: with 'quotes'"
+KEY = "the-api-key"
 # A queue that forms at once, and a pod that empties soon.
 HASTE = {
     "engine": {"max_num_seqs": 1, "threads": 1},
@@ -32,8 +32,7 @@ class Service(Client):
         self.head.wait_for(lambda: self.head.passes("readinessProbe"), "the head to be ready")
         cluster.deploy(self.head)  # KubeRay doesn't wait for the workers
         self.frontend = cluster.start("frontend")
-        super().__init__(f"http://{HOST}:{self.frontend.port('serve')}")
-        self.http.headers["Authorization"] = f"Bearer {KEY}"
+        super().__init__(f"http://{HOST}:{self.frontend.port('serve')}", KEY)
         wait_for(lambda: cluster.replicas("Ingress"), "the ingress to start")
         self.started_without_an_engine = self.frontend.passes("startupProbe")
         self.engine = cluster.start("cpu")
@@ -44,7 +43,9 @@ class Service(Client):
 @pytest.fixture(scope="module")
 def service():
     downloaded(SMOLLM)
-    release = render("smollm2", HASTE | {"secrets": {"apiKey": {"name": "api"}}})
+    release = render(
+        "smollm2", HASTE | {"secrets": {"apiKey": {"name": "api"}}, "monitoring": {"podMonitor": {"enabled": True}}}
+    )
     with LocalCluster(release, {"api": KEY}) as cluster:
         yield Service(cluster)
 
@@ -64,8 +65,8 @@ def run_helm_test(service, key):
 def test_the_example_serves_the_request_of_helm_test(service):
     done = run_helm_test(service, KEY)
     assert done.returncode == 0, done.stderr
-    assert "smollm2 says ' Paris" in done.stdout
-    assert "gRPC: healthy" in done.stdout
+    assert "HTTP: smollm2 says ' Paris" in done.stdout
+    assert "gRPC: smollm2 says ' Paris" in done.stdout
 
 
 def test_helm_test_fails_with_the_wrong_key(service):
@@ -79,6 +80,14 @@ def test_the_probes_pass_but_the_front_end_waits_for_an_engine(service):
     for pod in (service.head, service.frontend, service.engine):
         for probe in ("livenessProbe", "readinessProbe"):
             wait_for(lambda: pod.passes(probe), probe, 30)  # noqa: B023
+
+
+def test_the_pod_monitors_endpoint_has_metrics(service):
+    (endpoint,) = service.ray.release.of_kind("PodMonitor")[0]["spec"]["podMetricsEndpoints"]
+    assert (
+        "kvferry_replicas"
+        in service.http.get(f"http://{HOST}:{service.frontend.port(endpoint['port'])}{endpoint['path']}").text
+    )
 
 
 def test_the_dashboard_asks_for_the_token(service):

@@ -83,8 +83,10 @@ def test_a_release_name_that_kuberay_would_refuse_is_refused():
 
 def test_settings_are_written_as_in_a_serve_config():
     engine = {"dtype": "half", "swap_space": 1.5, "kv_cache_size": "512 mb", "seed": 20_000_000, "threads": None}
-    pool = AppSettings.parse(render(values={"model": "m", "engine": engine}).args).pools["main"]
-    assert pool.engine == pool.engine.parse(engine | {"device": "cpu"})
+    args = {"model": "m", "engine": engine, "limits": {"max_body_size": "1MiB"}, "tool_call_format": "auto"}
+    settings = AppSettings.parse(render(values=args).args)
+    assert settings.pools["main"].engine == settings.engine.parse(engine | {"device": "cpu"})
+    assert settings.limits.max_body_size == 1 << 20
 
 
 @pytest.mark.parametrize("text", [AWKWARD, "a: 'b'\n\"c\"\n", "no", "1e3", "a\u2028b\nc"])

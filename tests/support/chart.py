@@ -37,7 +37,7 @@ EVERYTHING = {
     "networkPolicy": {"clients": [{"ipBlock": {"cidr": "10.0.0.0/8"}}], "operator": {"namespace": "kuberay"}},
     "monitoring": {
         "podMonitor": {"enabled": True},
-        "dashboard": {"enabled": (CHART / "files/dashboard.json").exists()},
+        "dashboard": {"enabled": True},
     },
 }
 

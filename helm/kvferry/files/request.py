@@ -1,4 +1,4 @@
-"""What `helm test` runs: one completion over HTTP, and a health check over gRPC. It takes the two addresses."""
+"""What `helm test` runs: a completion over HTTP, and one over gRPC. It takes the two addresses."""
 
 import json
 import os
@@ -9,7 +9,10 @@ from typing import Any
 
 import grpc
 
-SECONDS = 280  # under helm test's own timeout
+from kvferry.deployments.client import Client
+
+PROMPT = "The capital of France is"
+SECONDS = 240  # under helm test's own timeout
 
 
 def ask(url: str, body: dict[str, Any] | None = None) -> Any:
@@ -29,18 +32,18 @@ def ask(url: str, body: dict[str, Any] | None = None) -> Any:
 def main(http_address: str, grpc_address: str) -> None:
     api = f"http://{http_address}/v1"
     model = ask(f"{api}/models")["data"][0]["id"]
-    body = {"model": model, "prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}
+    body = {"model": model, "prompt": PROMPT, "max_tokens": 8, "temperature": 0}
     reply = ask(f"{api}/completions", body)
     if not reply["usage"]["completion_tokens"]:
         sys.exit(f"{model} generated nothing: {reply}")
     print(f"HTTP: {model} says {reply['choices'][0]['text']!r}")
 
-    with grpc.insecure_channel(grpc_address) as channel:
+    with Client(grpc_address, timeout=SECONDS) as client:
         try:
-            channel.unary_unary("/ray.serve.RayServeAPIService/Healthz")(b"", timeout=30)
+            (choice,) = client.generate(PROMPT, max_tokens=8, temperature=0).choices
         except grpc.RpcError as error:
-            sys.exit(f"gRPC at {grpc_address} is not healthy: {error}")
-    print("gRPC: healthy")
+            sys.exit(f"gRPC at {grpc_address} answered {error.code()}: {error.details()}")
+    print(f"gRPC: {model} says {choice.text!r}")
 
 
 if __name__ == "__main__":

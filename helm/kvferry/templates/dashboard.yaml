@@ -7,5 +7,5 @@ metadata:
   labels:
     {{- merge (include "kvferry.labels" . | fromYaml) .Values.monitoring.dashboard.labels | toYaml | nindent 4 }}
 data:
-  kvferry.json: {{ .Files.Get "files/dashboard.json" | required "The chart lacks files/dashboard.json." | toJson }}
+  kvferry.json: {{ .Files.Get "files/dashboard.json" | toJson }}
 {{- end }}
