@@ -1,5 +1,6 @@
 """The Engine deployment: Serve's face of one `Replica`."""
 
+import logging
 import sys
 from collections.abc import AsyncIterator
 
@@ -8,8 +9,11 @@ from ray import serve
 from kvferry.cluster.messages import Notice, ReplicaStatus, Submission
 from kvferry.cluster.replica import Replica, ReplicaSpec
 from kvferry.deployments.logs import log_to_stderr
+from kvferry.engine.errors import ConfigError
 
 SWITCH_SECONDS = 0.001  # the longest that a step waits for the event loop to let go of the interpreter
+
+logger = logging.getLogger(__name__)
 
 
 class EngineDeployment:
@@ -21,7 +25,11 @@ class EngineDeployment:
         log_to_stderr()
         sys.setswitchinterval(SWITCH_SECONDS)
         replica = self.replica_class(serve.get_replica_context().replica_id.unique_id, spec)
-        await replica.start()
+        try:
+            await replica.start()
+        except ConfigError as error:
+            logger.error("Pool '%s' can't start: %s", spec.pool, error)  # Serve puts it only in its status
+            raise
         self._replica = replica
 
     async def status(self) -> ReplicaStatus:

@@ -63,8 +63,10 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int, grpc_po
     try:
         serve.run(graph, name=file.name, route_prefix=file.route_prefix)
     except RuntimeError as error:
-        causes = re.findall(r"ConfigError: (.+)", str(error))
-        raise ConfigError(causes[-1] if causes else f"The server couldn't start. {error}") from None
+        app = serve.status().applications.get(file.name)
+        reasons = "\n".join([str(error), *(each.message for each in (app.deployments.values() if app else ()))]).strip()
+        causes = re.findall(r"ConfigError: (.+)", reasons)
+        raise ConfigError(causes[-1] if causes else f"The server couldn't start. {reasons}") from None
     base = f"http://{f'[{host}]' if ':' in host else host}:{port}{file.route_prefix.rstrip('/')}"
     print(
         f"kvferry is serving {settings.served_model_name} at {base}/v1, and gRPC on port {grpc_port}. Ctrl-C stops it.",

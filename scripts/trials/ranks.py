@@ -18,11 +18,11 @@ MB = 1e6
 
 
 def memory() -> None:
-    """Linux only. Each case runs twice, in a fresh process: the first run may compile kernels."""
+    """Linux only. Each case runs in a fresh process, after a short run that may compile kernels."""
     for model, ranks in ((DEFAULT_MODEL, 1), (LARGER_MODEL, 1), (LARGER_MODEL, 2)):
-        for _ in range(2):
+        for fill in (False, True):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                peaks = fresh.submit(_peaks, model, ranks).result()
+                peaks = fresh.submit(_peaks, model, ranks, fill).result()
         for rank, (weights, peak) in enumerate(peaks):
             budget = 1.3 * weights + KV_BYTES + 600 * MB
             print(
@@ -31,7 +31,7 @@ def memory() -> None:
             )
 
 
-def _peaks(model: str, ranks: int) -> list[tuple[int, int]]:
+def _peaks(model: str, ranks: int, fill: bool) -> list[tuple[int, int]]:
     """Each rank's weights and peak RSS, once the whole cache has been written."""
     from kvferry.engine import LLM, EngineSettings, SamplingParams
     from kvferry.engine.models.blueprint import Blueprint
@@ -39,7 +39,7 @@ def _peaks(model: str, ranks: int) -> list[tuple[int, int]]:
     with LLM(model, tensor_parallel_size=ranks, kv_cache_size=f"{KV_BYTES}B", max_model_len=1024) as llm:
         layout = llm.engine.scheduler.lease.layout
         prompts = [{"prompt_token_ids": [number] * 254} for number in range(layout.num_blocks // 16 + 1)]
-        llm.generate(prompts, SamplingParams(max_tokens=2), use_tqdm=False)
+        llm.generate(prompts if fill else prompts[:1], SamplingParams(max_tokens=2), use_tqdm=False)
         processes = psutil.Process().children() if ranks > 1 else [psutil.Process()]
         statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in processes]
     peaks = [1024 * int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) for status in statuses]

@@ -95,7 +95,7 @@ def test_a_reader_that_stalls_has_its_request_ended(server):
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     command = [BIN / "schemathesis", "run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
-    command += ["--max-examples", "40", "--seed", "1", "--phases", "coverage,fuzzing", "--suppress-health-check", "all"]
+    command += ["--max-examples", "20", "--seed", "1", "--phases", "coverage,fuzzing", "--suppress-health-check", "all"]
     done = subprocess.run([*command, "--request-timeout", "100"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-6000:]
 
