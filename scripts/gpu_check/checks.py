@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from kvferry.engine import LLM, SamplingParams
+from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.request import Request, TokenEvent
 from kvferry.kernels import registry
 from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS
@@ -19,6 +20,7 @@ from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, Candidate, Gpu, Needs
 from kvferry.kernels.selftest.process import Exam, first_failure
 
 HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 4, 2, 128, 512
+WINDOW, CHUNK = 40, 64
 SHAPE = {
     "vocab_size": VOCABULARY,
     "hidden_size": 256,
@@ -33,13 +35,14 @@ SHAPE = {
 MODELS: dict[str, tuple[dict[str, Any], tuple[tuple[bool, bool], ...]]] = {
     "llama": ({}, ((False, False),)),
     "gemma2": (
-        {"sliding_window": 40, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 100},
+        {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 100},
         ((False, True), (True, True)),
     ),
 }
 # Of a logprob, from float32 transformers'.
 TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1.5e-1}
-PROMPT_TOKENS, REPLY_TOKENS = 300, 24
+ON_CPU = "cpu" if registry.installed("llvmlite") else "reference"
+PROMPT_TOKENS, REPLY_TOKENS, LONG_REPLY_TOKENS = 300, 24, 230
 GREEDY = SamplingParams(temperature=0, max_tokens=REPLY_TOKENS, ignore_eos=True, logprobs=0, seed=0)
 
 Result = tuple[bool, str]
@@ -58,6 +61,8 @@ def check(candidate: Candidate, gpu: Gpu | None) -> Iterator[Result]:
         names = tuple(option.name for option in options)
         failure = first_failure(Exam(candidate, needs, tuple(checks), gpu, options=names))
         yield not failure, f"{family}, {dtype}: {failure or f'{len(checks)} conformance checks'} {list(names)}"
+        if failure:
+            return
 
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(family, **SHAPE | changes)
@@ -68,7 +73,10 @@ def check(candidate: Candidate, gpu: Gpu | None) -> Iterator[Result]:
                 folder, dtype=torch.float32, attn_implementation="eager"
             )
             # Room for two prompts and not for their replies, so that one is swapped out.
-            blocks = 2 * -(-PROMPT_TOKENS // needs.block_size) * len(masks)
+            windows = tuple(WINDOW if windowed else None for windowed, _ in masks)
+            layout = CacheLayout(needs.block_size, windows, 0, 0, CHUNK)
+            least_at_end = layout.blocks_for(PROMPT_TOKENS + LONG_REPLY_TOKENS) + windows.count(WINDOW)
+            blocks = min(2 * layout.peak_blocks(PROMPT_TOKENS), 2 * least_at_end - 1)
             shared: dict[str, Any] = {"skip_tokenizer_init": True, "max_model_len": 540, "swap_space": "64MiB"}
             with (
                 LLM(
@@ -78,9 +86,12 @@ def check(candidate: Candidate, gpu: Gpu | None) -> Iterator[Result]:
                     block_size=needs.block_size,
                     num_kv_blocks=blocks,
                     max_num_seqs=4,
+                    max_num_batched_tokens=CHUNK,
                     **shared,
                 ) as ours,
-                LLM(folder, device="cpu", kv_cache_size="16MiB", threads=1, **shared) as on_cpu,
+                LLM(
+                    folder, device="cpu", attention_backend=ON_CPU, kv_cache_size="16MiB", threads=1, **shared
+                ) as on_cpu,
             ):
                 for passed, what in (_generate(ours, judge, dtype), _hand_over(ours, on_cpu, judge, dtype)):
                     yield passed, f"{family}, {dtype}: {what}"
@@ -99,7 +110,7 @@ def _error(judge: Any, prompt: list[int], reply: list[int], logprobs: list[float
 def _generate(llm: LLM, judge: Any, dtype: str) -> Result:
     """Until memory runs out, then again from the prefix cache, with forks."""
     prompts = [{"prompt_token_ids": _prompt(seed)} for seed in (0, 1)]
-    long = GREEDY.model_copy(update={"max_tokens": 230})
+    long = GREEDY.model_copy(update={"max_tokens": LONG_REPLY_TOKENS})
     forked = GREEDY.model_copy(update={"n": 2, "temperature": 1.0, "top_p": 0.9})
     outputs = [*llm.generate(prompts, long, use_tqdm=False), *llm.generate(prompts[1], forked, use_tqdm=False)]
     outputs += llm.generate(prompts[1], GREEDY, use_tqdm=False)

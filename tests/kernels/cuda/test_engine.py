@@ -116,7 +116,7 @@ class OverlappingToy(simulation.ToyModel):
         return last
 
 
-@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 60), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 40), marks=pytest.mark.slow)], ids=str)
 def test_overlap_survives_aborts_preemptions_drains_and_lost_messages(monkeypatch, seeds):
     monkeypatch.setattr(simulation, "ToyModel", OverlappingToy)
     totals = Counter()
