@@ -79,6 +79,8 @@ class LimitSettings(Settings):
     """Objects and arrays in a body."""
     max_json_members: int = Field(default=200_000, ge=1)
     """Keys of all the objects in a body."""
+    max_json_values: int = Field(default=3_000_000, ge=1)
+    """Values in a body, such as token ids."""
     max_prompts: int = Field(default=2048, ge=1)
     """Prompts or embedding inputs in a request."""
     max_n: int = Field(default=128, ge=1)

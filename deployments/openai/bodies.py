@@ -12,7 +12,7 @@ from kvferry.engine.errors import InvalidRequest, explain
 from kvferry.engine.sizes import format_size
 
 B = TypeVar("B", bound=Body)
-NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:'))
+NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 
 
 def over_limit(what: str, key: str, limits: LimitSettings, param: str | None = None) -> InvalidRequest:
@@ -58,6 +58,7 @@ def _check_shape(raw: bytes, limits: LimitSettings) -> None:
     for count, what, key in (
         (np.count_nonzero(opens), "objects and arrays", "max_json_containers"),
         (np.count_nonzero(codes == ord(":")), "keys", "max_json_members"),
+        (np.count_nonzero(codes == ord(",")) + 1, "values", "max_json_values"),
     ):
         if count > getattr(limits, key):
             raise over_limit(f"The body has {count:,} {what}", key, limits)

@@ -113,7 +113,7 @@ class GenerationBody(Body):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
+    logit_bias: Annotated[dict[int, float], FAIL_FAST] | None = None
     min_tokens: int | None = None
     max_tokens: int | None = None
     stop: str | Strings | None = None

@@ -19,7 +19,7 @@ class SamplingParams(BaseModel):
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     repetition_penalty: float = Field(default=1.0, ge=0.001, le=1000)
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(default={}, fail_fast=True)
     min_tokens: int = Field(default=0, ge=0)
     max_tokens: int | None = Field(default=16, ge=0)  # None runs to the end of the context; 0 only scores the prompt
     stop: list[Annotated[str, Field(min_length=1)]] = Field(default=[], fail_fast=True)

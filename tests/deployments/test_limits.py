@@ -20,6 +20,7 @@ LIMITS = LimitSettings()
         (lambda: b"[" * 65 + b"]" * 65, "max_json_depth"),
         (lambda: b"[" + b"[]," * 5_000_000, "max_json_containers"),
         (lambda: b"{" + b'"":0,' * 3_000_000, "max_json_members"),
+        (lambda: b"[" + b"1," * 7_000_000, "max_json_values"),
         (lambda: b" " * (LIMITS.max_body_size + 1), "max_body_size"),
     ],
 )
