@@ -10,26 +10,31 @@ import ray
 
 from kvferry.cluster.config import PoolSettings
 from kvferry.engine.errors import ConfigError
+from kvferry.kernels.devices import uses_neuron_cores
 
+NEURON_CORES = "neuron_cores"  # Ray finds them, and shows each actor its own in NEURON_RT_VISIBLE_CORES
 TOKEN_CPU = 0.001  # a bundle can't be empty
 
 logger = logging.getLogger(__name__)
 
 
 def default_device() -> str:
-    return "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+    total = ray.cluster_resources()
+    return "cuda" if total.get("GPU") else "neuron" if total.get(NEURON_CORES) else "cpu"
 
 
 def rank_resources(pool: PoolSettings, device: str) -> dict[str, float]:
-    wanted = {"CPU": pool.num_cpus, "GPU": float(device == "cuda"), **pool.resources}
+    cores = float(uses_neuron_cores(device, pool.engine.attention_backend))
+    wanted = {"CPU": pool.num_cpus, "GPU": float(device == "cuda"), NEURON_CORES: cores, **pool.resources}
     return {name: amount for name, amount in wanted.items() if amount}
 
 
 def placement_options(pool: PoolSettings, device: str) -> dict[str, Any]:
     """A lone rank lives in its replica's process. Several are actors, placed with it and on one node if they fit."""
     rank = rank_resources(pool, device)
-    if pool.engine.tensor_parallel_size == 1:
-        actor = {"num_cpus": rank.get("CPU", 0), "num_gpus": rank.get("GPU", 0), "resources": dict(pool.resources)}
+    if pool.engine.in_one_process:
+        total = {name: amount * pool.engine.tensor_parallel_size for name, amount in rank.items()}
+        actor = {"num_cpus": total.pop("CPU", 0), "num_gpus": total.pop("GPU", 0), "resources": total}
         return {"ray_actor_options": actor}
     bundles = [{"CPU": TOKEN_CPU}, *[{"CPU": TOKEN_CPU} | rank] * pool.engine.tensor_parallel_size]
     return {
@@ -53,7 +58,7 @@ def check_resources(pools: Mapping[str, tuple[PoolSettings, str]]) -> None:
                 f"With pool '{name}' the application needs {needed:g} {resource}, but the Ray cluster has {present:g}."
             )
             if not can_add_nodes():
-                remedy = "Set device to cpu, lower" if resource == "GPU" else "Lower"
+                remedy = "Set device to cpu, lower" if resource in ("GPU", NEURON_CORES) else "Lower"
                 raise ConfigError(f"{lack} {remedy} tensor_parallel_size or min_replicas, or add nodes.")
             logger.warning("%s Waiting for the autoscaler to add nodes.", lack)
 

@@ -8,6 +8,7 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from kvferry.cluster.inventory import NEURON_CORES
 from kvferry.engine.errors import ConfigError, EngineFailure
 from kvferry.engine.execution.executor import Executor
 from kvferry.engine.execution.ranks import Rank, free_port, meeting
@@ -37,6 +38,7 @@ class RankActors(Executor):
             .options(
                 num_cpus=bundle.get("CPU", 0),
                 num_gpus=bundle.get("GPU", 0),
+                resources={NEURON_CORES: bundle[NEURON_CORES]} if NEURON_CORES in bundle else {},
                 max_concurrency=2,
                 runtime_env={"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index),

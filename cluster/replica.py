@@ -26,7 +26,8 @@ from kvferry.cluster.traffic import Traffic
 from kvferry.engine.cache.messages import Fetch, Grant, Report, Wanted
 from kvferry.engine.core import Engine, Link, start_engine
 from kvferry.engine.errors import EngineFailure
-from kvferry.engine.execution.executor import Executor, LocalExecutor
+from kvferry.engine.execution.executor import Executor
+from kvferry.engine.execution.threaded import in_process
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.request import Request
 from kvferry.engine.sampling.params import SamplingParams
@@ -128,7 +129,7 @@ class Replica:
 
     def make_executor(self) -> Executor:
         blueprint = self.spec.blueprint
-        return LocalExecutor(blueprint) if len(blueprint.shards) == 1 else RankActors(blueprint)
+        return in_process(blueprint) if blueprint.settings.in_one_process else RankActors(blueprint)
 
     def _build_engine(self) -> Engine:
         link = Link(self._send, self._fetch, self._spill, self._dock.address, ray.get_runtime_context().get_node_id())

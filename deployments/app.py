@@ -24,6 +24,7 @@ from kvferry.engine.models.identity import model_identity
 from kvferry.engine.models.preflight import check_checkpoint
 from kvferry.engine.request import Limits
 from kvferry.engine.text.tokenizer import Tokenizer
+from kvferry.kernels.selection import devices_of
 
 # Above any prompt that the ingress lets in. Serve's own limit is 4 MiB.
 MESSAGE_ENV = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(512 << 20)}
@@ -44,13 +45,13 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     check_resources({name: (pool, devices[name]) for name, pool in settings.pools.items()})
     local = anchored(settings)
     blueprints = pool_blueprints(local, devices)
-    for blueprint in {each.settings.load_format: each for each in blueprints.values()}.values():
+    for blueprint in {(each.settings.load_format, each.device == "openvino"): each for each in blueprints.values()}.values():
         check_checkpoint(blueprint)
     identities = {name: model_identity(blueprint) for name, blueprint in blueprints.items()}
     if len(set(identities.values())) > 1 and any(pool.role != "both" for pool in settings.pools.values()):
         raise ConfigError(
-            "The pools load different weights, so one can't decode from another's blocks. "
-            "Give them the same load_format and seed, or the role both."
+            "The pools load different weights or encode their KV differently, so one can't decode from another's blocks. "
+            "Give them the same load_format, seed, quantization and 8-bit kv_cache_dtype, or the role both."
         )
 
     first = next(iter(blueprints.values()))
@@ -84,7 +85,10 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
 
 def _device(device: str, attention_backend: str) -> str:
     """`auto` is the cluster's affair: the node that builds the graph may have no GPU."""
-    return device if device != "auto" else "cpu" if attention_backend == "cpu" else default_device()
+    possible = devices_of(attention_backend)
+    if device != "auto" or len(possible) == 1:
+        return device if device != "auto" else possible.pop()
+    return found if (found := default_device()) in possible else "cpu"
 
 
 def _deployment(kind: type, name: str, **options: Any) -> serve.Deployment:

@@ -32,7 +32,7 @@ def pool_blueprints(settings: AppSettings, devices: Mapping[str, str]) -> dict[s
         try:
             blueprint = Blueprint.of(settings.model, pool.engine.model_copy(update={"device": devices[name]}))
             # A GPU's memory is known only to its replica, which refuses to start if the context doesn't fit.
-            contexts.append(size_cache(blueprint, CPU_KV_BYTES if blueprint.device == "cpu" else UNLIMITED)[1])
+            contexts.append(size_cache(blueprint, CPU_KV_BYTES if blueprint.in_host_memory else UNLIMITED)[1])
         except ConfigError as error:
             raise ConfigError(f"Pool '{name}': {error}" if len(settings.pools) > 1 else str(error)) from None
         blueprints[name] = blueprint

@@ -8,6 +8,7 @@ from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.weights import WeightMap
 from kvferry.engine.sizes import format_size
 from kvferry.kernels.host import usable_memory
+from kvferry.kernels.neuron.cores import CORE_MEMORY
 
 
 def print_plan(settings: AppSettings, gpu_memory: int | None) -> int:
@@ -37,7 +38,7 @@ def print_plan(settings: AppSettings, gpu_memory: int | None) -> int:
 
 def _needs(blueprint: Blueprint) -> dict[str, str]:
     spec = blueprint.spec
-    per_layer = 2 * spec.kv_heads * spec.head_dim * blueprint.kv_dtype.itemsize
+    per_layer = 2 * spec.kv_heads * blueprint.kv_shape(blueprint.shards[0]).head_bytes
     per_token = format_size(per_layer * spec.layers)
     if window := max(window or 0 for window in spec.windows):
         per_token += f" inside the window of {window:,}, {format_size(per_layer * spec.windows.count(None))} beyond it"
@@ -49,7 +50,8 @@ def _needs(blueprint: Blueprint) -> dict[str, str]:
 
 
 def _capacity(blueprint: Blueprint, pool: PoolSettings, gpu_memory: int | None) -> dict[str, str]:
-    memory = gpu_memory if blueprint.device == "cuda" else usable_memory() // len(blueprint.shards)
+    of_accelerator = gpu_memory if blueprint.device == "cuda" else CORE_MEMORY
+    memory = usable_memory() // len(blueprint.shards) if blueprint.in_host_memory else of_accelerator
     if memory is None:
         return {"KV cache": "add --gpu-memory, such as --gpu-memory 80GiB, to see it"}
     layout, context = size_cache(blueprint, kv_memory(blueprint, memory), quiet=True)

@@ -17,8 +17,8 @@ from kvferry.engine.core import local_link, start_engine
 from kvferry.engine.counters import Counters
 from kvferry.engine.environment import warn_of_mistyped_variables
 from kvferry.engine.errors import InvalidRequest
-from kvferry.engine.execution.executor import LocalExecutor
 from kvferry.engine.execution.spawned import SpawnedRanks
+from kvferry.engine.execution.threaded import in_process
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.preflight import check_checkpoint
 from kvferry.engine.outputs import CompletionOutput, RequestMetrics, RequestOutput
@@ -40,7 +40,7 @@ class LLM:
         blueprint = Blueprint.of(os.fspath(model), EngineSettings.parse(settings))
         check_checkpoint(blueprint)
         self.tokenizer = None if skip_tokenizer_init else Tokenizer(blueprint.source)
-        executor = LocalExecutor(blueprint) if len(blueprint.shards) == 1 else SpawnedRanks(blueprint)
+        executor = in_process(blueprint) if blueprint.settings.in_one_process else SpawnedRanks(blueprint)
         self.cache_manager = CacheManager()
         # The cache is private to this object, so its keys need not name the model.
         self.engine = start_engine(blueprint, executor, local_link(self.cache_manager), "local", identity=bytes(32))

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from kvferry.engine.errors import ConfigError, explain, suggestion
 from kvferry.engine.sizes import GIB, Size
-from kvferry.kernels.registry import candidates
+from kvferry.kernels.registry import XLA_CPU, candidates
 
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -36,8 +36,8 @@ class Settings(BaseModel):
 
 
 class EngineSettings(Settings):
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where the model runs. `auto` takes a GPU if there is one."""
+    device: Literal["auto", "cpu", "cuda", "neuron", "openvino"] = "auto"
+    """Where the model runs. `auto` takes a GPU if there is one, or else a NeuronCore, or else the CPU."""
     dtype: Precision = "auto"
     """The weights' type; `half` and `float` work too. `auto` keeps the checkpoint's, if the GPU has it."""
     max_model_len: int | None = Field(default=None, ge=2)
@@ -47,7 +47,7 @@ class EngineSettings(Settings):
     max_num_batched_tokens: int = Field(default=512, ge=1)
     """Most tokens in a step. Longer prompts are computed in chunks."""
     block_size: int = Field(default=16, ge=16, multiple_of=16)
-    """Tokens in a KV block."""
+    """Tokens in a KV block. Default on OpenVINO: 32."""
     tensor_parallel_size: int = Field(default=1, ge=1)
     """How many ranks share the model."""
     enable_prefix_caching: bool = True
@@ -59,12 +59,15 @@ class EngineSettings(Settings):
     swap_space: Size = 4 * GIB
     """Host memory of each rank for preempted sequences. Those that don't fit are recomputed."""
     gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
-    """The share of each GPU's memory for weights, activations and KV."""
-    kv_cache_dtype: Precision = "auto"
-    """The type of cached keys and values. `auto` follows `dtype`."""
+    """The share of each GPU's or NeuronCore's memory for weights, activations and KV."""
+    kv_cache_dtype: Literal[Precision, "u8"] = "auto"
+    """The type of cached keys and values. `auto` follows `dtype`. `u8` is for OpenVINO."""
+    quantization: Literal["int8"] | None = None
+    """`int8` compresses the weights as they load, on OpenVINO."""
     attention_backend: str = "auto"
     """`flash-attn-4`, `flash-attn`, `flashinfer`, `triton` or `xformers` on a GPU, `cpu` (the fast path), or
-    `reference` (plain PyTorch). `auto` takes the first of these that fits and passes its self-test."""
+    `reference` (plain PyTorch). `auto` takes the first of these that fits and passes its self-test.
+    `xla-cpu` runs the Neuron back end on XLA's CPU device."""
     enforce_eager: bool = False
     """Call each operation from Python, not a recorded step, and overlap no steps. For debugging."""
     threads: int | None = Field(default=None, ge=1)
@@ -75,6 +78,10 @@ class EngineSettings(Settings):
     """A branch, tag or commit of a hub model."""
     seed: int | None = Field(default=None, ge=0, lt=2**63)
     """Seeds dummy weights, and the requests that bring no seed."""
+
+    @property
+    def in_one_process(self) -> bool:
+        return self.tensor_parallel_size == 1 or self.attention_backend == XLA_CPU
 
     @field_validator("dtype", "kv_cache_dtype", mode="before")
     @classmethod

@@ -13,7 +13,7 @@ class Rendezvous:
     size: int = 1
     local_rank: int = 0  # among the ranks on this host
     local_size: int = 1
-    gpu: int = 0  # among the GPUs that this process sees
+    gpu: int = 0  # among the GPUs or NeuronCores that this process sees
     host: str = "127.0.0.1"  # where rank 0 listens, for torch.distributed
     port: int = 0
     shared_file: str = ""  # a path that is free on this host, for shared memory

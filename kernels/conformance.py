@@ -14,12 +14,13 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.contract import Backend, Forward, KVStore, Matrix, QueuedBackend
+from kvferry.kernels.encoding import recoded
 from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
 from kvferry.kernels.reference.backend import ReferenceBackend
 from kvferry.kernels.registry import Needs
 
 # By the least precise type on the way, for results of about unit size.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.uint8: 6e-2}
 BLOCKS = 40
 
 
@@ -54,7 +55,8 @@ class Trial:
         self.activations = backend.activation_dtype(case.dtype)
 
     def random(self, *size: int, scale: float = 1.0) -> Tensor:
-        return (torch.randn(size, generator=self.generator) * scale).to(self.case.dtype).to(self.shape.dtype).float()
+        values = (torch.randn(size, generator=self.generator) * scale).to(self.case.dtype)
+        return (values.to(self.shape.dtype) if self.shape.dtype.is_floating_point else values).float()
 
     def give(self, activations: Tensor) -> Tensor:
         return activations.to(self.backend.device, self.activations, copy=True)
@@ -65,7 +67,7 @@ class Trial:
 
     def expect(self, actual: Tensor, expected: Tensor, precision: torch.dtype | None = None) -> None:
         tolerance = max(TOLERANCE[self.activations], TOLERANCE[precision or self.activations])
-        _expect_close(actual.cpu().float(), expected.float(), tolerance)
+        _expect_close(recoded(actual.cpu(), torch.float32), recoded(expected, torch.float32), tolerance)
 
     def stores(self) -> tuple[KVStore, KVStore]:
         """Ours and the reference's, with the same random contents."""
@@ -139,7 +141,7 @@ def check_copy(trial: Trial) -> None:
 
 def check_swap(trial: Trial) -> None:
     stores = trial.stores()
-    foreign = trial.random(2, *trial.shape.portable)  # float32, whatever the store holds
+    foreign = trial.random(2, *trial.shape.portable[:-1], trial.case.head_dim)  # float32, whatever the store holds
     for store in stores:
         store.import_blocks([7, 2, 11], store.export_blocks([BLOCKS - 1, 0, 5]))
         store.import_blocks([1, 20], foreign)

@@ -11,6 +11,7 @@ from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Bounds, 
 from kvferry.kernels.pages import zeroed
 
 Forward = Callable[[Batch], Tensor]
+Head = Callable[[Tensor], Tensor]  # from hidden states to logits
 
 SWAP_BYTES_AT_ONCE = 32 << 20
 
@@ -171,6 +172,16 @@ class Backend(ABC):
 
     def close(self) -> None:  # noqa: B027 - most back ends hold nothing but memory
         """Stop any threads."""
+
+
+class StaticBackend(Backend):
+    """It runs graphs of fixed shapes, which take long to compile."""
+
+    @abstractmethod
+    def compile_ahead(
+        self, forward: Forward, head: Head, max_rows: int, head_rows: int, bounds: Bounds
+    ) -> tuple[Forward, Head]:
+        """Compile all that serving within these limits needs, the stores' operations too. Results are on the host."""
 
 
 class MemoryUse(NamedTuple):

@@ -10,8 +10,9 @@ from kvferry.kernels import nvml
 from kvferry.kernels.collective import ALONE, Rendezvous
 from kvferry.kernels.contract import Backend
 from kvferry.kernels.host import usable_cores, usable_memory
+from kvferry.kernels.neuron.cores import CORE_MEMORY, visible_cores
 from kvferry.kernels.reference.backend import ReferenceBackend
-from kvferry.kernels.registry import Candidate, Gpu, Needs
+from kvferry.kernels.registry import XLA_CPU, Candidate, Gpu, Needs
 from kvferry.kernels.selection import choose
 
 ANY_MODEL = Needs()
@@ -35,6 +36,8 @@ def open_backend(
 ) -> Backend:
     """The best back end that passes its self-test at this shape. Raises `NoBackend` or `DeviceMissing`."""
     gpu = describe_gpu(group.gpu) if device == "cuda" else None
+    if uses_neuron_cores(device, name):
+        require_neuron_cores(group.gpu + 1)
     candidate, options = choose(device, name, needs, gpu, group.gpu)
     return open_candidate(candidate, Placement(threads, group, options))
 
@@ -74,8 +77,27 @@ def require_gpus(count: int) -> None:
         )
 
 
-def device_memory(device: str, group: Rendezvous) -> int:
+def uses_neuron_cores(device: str, name: str) -> bool:
+    return device == "neuron" and name != XLA_CPU
+
+
+def require_neuron_cores(count: int) -> None:
+    try:
+        found = len(visible_cores())
+    except ValueError as error:
+        raise DeviceMissing(str(error)) from None
+    if found < count:
+        raise DeviceMissing(
+            f"device 'neuron' needs {count} NeuronCore(s), but {found} are visible. Run on an inf2 or trn instance "
+            f"with the Neuron driver, lower tensor_parallel_size, or set attention_backend to {XLA_CPU} to test "
+            "on XLA's CPU device."
+        )
+
+
+def device_memory(device: str, name: str, group: Rendezvous) -> int:
     """What one rank may count on."""
+    if uses_neuron_cores(device, name):
+        return CORE_MEMORY
     return describe_gpu(group.gpu).memory if device == "cuda" else usable_memory() // group.local_size
 
 

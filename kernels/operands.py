@@ -12,6 +12,7 @@ Ints = NDArray[np.int32]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 UNIT = 16  # tokens: blocks are multiples of this, and travel in pieces of this size
+U8_HEADER = 8  # bytes: in uint8, each head of each token starts with a float32 scale and zero point
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,22 @@ class KVShape:
     dtype: torch.dtype
 
     @property
+    def width(self) -> int:
+        """Of one head of one token."""
+        return self.head_dim + U8_HEADER * (self.dtype == torch.uint8)
+
+    @property
+    def head_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    @property
     def portable(self) -> tuple[int, int, int, int, int]:
         """[layer, k|v, token, kv_head, dim]"""
-        return (self.layers, 2, self.block_size, self.kv_heads, self.head_dim)
+        return (self.layers, 2, self.block_size, self.kv_heads, self.width)
 
     @property
     def block_bytes(self) -> int:
-        return self.layers * 2 * self.block_size * self.kv_heads * self.head_dim * self.dtype.itemsize
+        return self.layers * 2 * self.block_size * self.kv_heads * self.head_bytes
 
 
 @dataclass(frozen=True)

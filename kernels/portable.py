@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from kvferry.kernels.encoding import recoded
+
 FORMAT_VERSION = 1
 MAGIC = b"KVFU"
 # A dtype's place here is its number in stored units: add to the end only.
-ENCODINGS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)
+ENCODINGS = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8)
 # magic, version, encoding, valid tokens, model identity, prefix key, layer group, layers, KV heads, head size
 HEADER = struct.Struct("<4sHBB32s32sHHHH")
 CHECKSUM_BYTES = 32
@@ -39,9 +41,9 @@ class Unit:
     def converted(self, encoding: torch.dtype) -> "Unit":
         if encoding == self.data.dtype:
             return self
-        values = self.data.float() if self.scales is None else self.data * self.scales
+        values = recoded(self.data, torch.float32) if self.scales is None else self.data * self.scales
         if encoding != torch.int8:
-            return replace(self, data=values.to(encoding), scales=None)
+            return replace(self, data=recoded(values, encoding), scales=None)
         scales = (values.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
         return replace(self, data=(values / scales).round().to(torch.int8), scales=scales)
 

@@ -13,6 +13,8 @@ ENTRY_POINTS = "kvferry.backends"  # each names a `Candidate`, which ranks above
 OPERATIONS = ("write", "copy", "swap", "prefill", "prefix_prefill", "decode")
 HALVES = ("float16", "bfloat16")
 FIRST_WITH_BFLOAT16 = (8, 0)
+XLA_CPU = "xla-cpu"  # the Neuron back end on XLA's CPU device
+OPENVINO_BLOCK = 32  # tokens
 
 logger = logging.getLogger(__name__)
 
@@ -65,6 +67,7 @@ class Candidate:
     head_dims: Container[int] = range(1, 1 << 16)
     block_multiple: int = 16
     soft_cap: bool = True
+    on_request: bool = False  # `auto` never takes it
 
     def misfit(self, needs: Needs, gpu: Gpu | None) -> str | None:
         """Why it can't serve this model on this hardware, whatever is installed."""
@@ -156,6 +159,31 @@ BUILT_IN = (
         soft_cap=False,
     ),
     _PLAIN,
+    Candidate(
+        "neuron",
+        "neuron",
+        "kvferry.kernels.neuron.runtime:open_neuron",
+        packages=("torch-neuronx", "torch-xla"),
+        install="get the Neuron SDK from AWS, as docs/neuron.md says",
+        patience=3600,
+    ),
+    Candidate(
+        XLA_CPU,
+        "neuron",
+        "kvferry.kernels.neuron.runtime:open_xla_cpu",
+        packages=("torch-xla",),
+        install="scripts/setup-xla makes an environment with it",
+        on_request=True,
+    ),
+    Candidate(
+        "openvino",
+        "openvino",
+        "kvferry.kernels.openvino.backend:open_backend",
+        packages=("openvino",),
+        install="pip install '.[openvino]'",
+        block_multiple=OPENVINO_BLOCK,
+        soft_cap=False,
+    ),
     Candidate(
         "cpu",
         "cpu",

@@ -34,6 +34,8 @@ def choose(device: str, name: str, needs: Needs, gpu: Gpu | None = None, gpu_ind
     for candidate in registry.candidates():
         if candidate.device != device or name not in ("auto", candidate.name):
             continue
+        if candidate.on_request and name == "auto":
+            continue
         if reason := candidate.misfit(needs, gpu) or candidate.absence():
             passed_over[candidate.name] = reason
             continue
@@ -72,7 +74,7 @@ def _announce(choice: Choice, gpu: Gpu | None, passed_over: dict[str, str]) -> N
         "Using the back end '%s'%s on %s%s.%s",
         choice.candidate.name,
         f" ({', '.join(choice.options)})" if choice.options else "",
-        gpu.name if gpu else "the CPU",
+        gpu.name if gpu else "Neuron" if choice.candidate.name == "neuron" else "the CPU",
         ", which is slow" if slow else "",
         f" Passed over: {_listed(passed_over)}" if passed_over else "",
     )

@@ -18,12 +18,13 @@ from kvferry.engine.execution.sizing import HEAD_ROWS, kv_memory, size_cache
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.decoder import Decoder
 from kvferry.engine.models.loader import load_weights
+from kvferry.engine.models.shard import Shard
 from kvferry.engine.plan import Chunk, Outcome, Pick, Plan, Score
 from kvferry.engine.sampling.queued import queue_descriptions, queue_samples
 from kvferry.engine.sampling.sampler import describe, sample
 from kvferry.engine.sizes import format_size
 from kvferry.kernels.collective import ALONE, Rendezvous
-from kvferry.kernels.contract import SWAP_BYTES_AT_ONCE, MemoryUse, QueuedBackend
+from kvferry.kernels.contract import SWAP_BYTES_AT_ONCE, Backend, Forward, Head, KVStore, MemoryUse, QueuedBackend, StaticBackend
 from kvferry.kernels.devices import DeviceMissing, describe_gpu, device_memory, open_backend
 from kvferry.kernels.operands import Batch, Bounds
 from kvferry.kernels.selection import NoBackend
@@ -40,15 +41,16 @@ class Traits(NamedTuple):
 class Runner:
     def __init__(self, blueprint: Blueprint, group: Rendezvous = ALONE) -> None:
         settings, self.shard = blueprint.settings, blueprint.shards[group.rank]
+        name = settings.attention_backend
         try:
             if blueprint.device == "cuda":
                 blueprint = blueprint.fitted_to(describe_gpu(group.gpu))
-            self.blueprint, self._memory = blueprint, device_memory(blueprint.device, group)
+            self.blueprint, self._memory = blueprint, device_memory(blueprint.device, name, group)
             # Refuse what can't work before any download.
             self._estimate = size_cache(blueprint, kv_memory(blueprint, self._memory), quiet=True)
             needs = blueprint.needs(self.shard)
-            self.backend = open_backend(blueprint.device, settings.attention_backend, settings.threads, group, needs)
-            self._weights = load_weights(blueprint, self.shard, self.backend)
+            self.backend = open_backend(blueprint.device, name, settings.threads, group, needs)
+            self._model = _load_model(blueprint, self.shard, self.backend)
         except (DeviceMissing, NoBackend) as error:
             raise ConfigError(str(error)) from None
         except torch.OutOfMemoryError:
@@ -74,12 +76,15 @@ class Runner:
         blueprint, settings = self.blueprint, self.blueprint.settings
         self.store = self.backend.new_store(blueprint.kv_shape(self.shard), layout.num_blocks)
         self._swap = self.store.new_swap(layout.num_swap_blocks)
-        self._decoder = Decoder(blueprint, self.shard, self.backend, self._weights, self.store, max_model_len)
-        forward = self._decoder.forward
-        self._forward = forward if settings.enforce_eager else self.backend.compile(forward, layout.chunk)
+        self._forward, self._head = self._model(self.store, max_model_len)
+        sequences = min(settings.max_num_seqs, layout.chunk)
+        bounds = Bounds(len(layout.windows), sequences, layout.blocks_for(max_model_len))
+        if isinstance(self.backend, StaticBackend):
+            rows = min(layout.chunk, max_model_len)
+            self._forward, self._head = self.backend.compile_ahead(self._forward, self._head, rows, HEAD_ROWS, bounds)
+        elif not settings.enforce_eager and blueprint.device != "openvino":
+            self._forward = self.backend.compile(self._forward, layout.chunk)
         if self._queue and not settings.enforce_eager:
-            sequences = min(settings.max_num_seqs, layout.chunk)
-            bounds = Bounds(len(layout.windows), sequences, layout.blocks_for(max_model_len))
             self._forward = self._queue.capture(self._forward, bounds)
 
     def run(self, plan: Plan) -> Outcome:
@@ -126,7 +131,7 @@ class Runner:
                 "weights. Lower max_num_batched_tokens or max_model_len, or raise tensor_parallel_size."
             ) from None
         measured = queue.memory_use()
-        del self.store, self._swap, self._decoder, self._forward
+        del self.store, self._swap, self._head, self._forward
         queue.release_memory()
         return measured
 
@@ -160,7 +165,7 @@ class Runner:
         rows = sorted({pick.row for pick in plan.picks} | {score.row for score in plan.scores})
         for start in range(0, len(rows), HEAD_ROWS):
             wanted = rows[start : start + HEAD_ROWS]
-            logits = self._decoder.logits(_select(hidden, wanted))
+            logits = self._head(_select(hidden, wanted))
             if self.shard.rank == 0:
                 place = {row: index for index, row in enumerate(wanted)}
                 scores = [score._replace(row=place[score.row]) for score in plan.scores if score.row in place]
@@ -185,6 +190,21 @@ class Runner:
         heads = self.shard.kv_heads
         own = np.stack([block[..., heads.start : heads.stop, :] for block in blocks])
         return torch.from_numpy(own).view(self.store.shape.dtype)
+
+
+def _load_model(blueprint: Blueprint, shard: Shard, backend: Backend) -> Callable[[KVStore, int], tuple[Forward, Head]]:
+    """Load the weights. The result takes the store and the context's length, which are settled later."""
+    if blueprint.device == "openvino":
+        from kvferry.engine.models.openvino import load_graph  # imports OpenVINO
+
+        return load_graph(blueprint, backend)
+    weights = load_weights(blueprint, shard, backend)
+
+    def bind(store: KVStore, context: int) -> tuple[Forward, Head]:
+        decoder = Decoder(blueprint, shard, backend, weights, store, context)
+        return decoder.forward, decoder.logits
+
+    return bind
 
 
 def _batch(chunks: list[Chunk]) -> Batch:

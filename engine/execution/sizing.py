@@ -22,15 +22,18 @@ def kv_memory(blueprint: Blueprint, memory: int, measured: MemoryUse | None = No
     Without a measured peak, the activations are estimated.
     """
     settings, spec, weights = blueprint.settings, blueprint.spec, max(blueprint.weight_bytes)
-    usable = int(memory * settings.gpu_memory_utilization) if blueprint.device == "cuda" else memory
+    usable = memory if blueprint.in_host_memory else int(memory * settings.gpu_memory_utilization)
     per_row = 4 * (3 * spec.mlp_size + 8 * spec.hidden_size)
     left = usable - weights - settings.max_num_batched_tokens * per_row - 3 * 4 * HEAD_ROWS * spec.vocab_size
+    if blueprint.device == "neuron":  # its attention holds a layer's float32 scores and weights whole
+        scores = len(blueprint.shards[0].heads) * settings.max_num_batched_tokens
+        left -= 2 * 4 * scores * (settings.max_model_len or spec.context)
     if measured:
         usable = max(0, min(usable, measured.peak + measured.spare - GPU_RESERVE))  # others may be using the GPU
         left = usable - measured.peak
     if left <= 0:
         remedy = "Use a machine with more memory"
-        if blueprint.device == "cuda":
+        if not blueprint.in_host_memory:
             halve = ", set dtype to a 16-bit type" if blueprint.dtype.itemsize > 2 else ""
             remedy = f"Raise tensor_parallel_size or gpu_memory_utilization{halve}"
         raise ConfigError(
@@ -45,7 +48,7 @@ def kv_memory(blueprint: Blueprint, memory: int, measured: MemoryUse | None = No
             f"{blueprint.device} memory. Lower {'kv_cache_size' if settings.kv_cache_size else 'num_kv_blocks'}."
         )
     # A CPU shares its memory with everything else on the host.
-    return left if blueprint.device == "cuda" else min(CPU_KV_BYTES, left // 2)
+    return min(CPU_KV_BYTES, left // 2) if blueprint.in_host_memory else left
 
 
 def size_cache(blueprint: Blueprint, default_bytes: int, quiet: bool = False) -> tuple[CacheLayout, int]:

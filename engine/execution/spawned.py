@@ -14,7 +14,7 @@ from kvferry.engine.errors import ConfigError, EngineFailure
 from kvferry.engine.execution.executor import Executor
 from kvferry.engine.execution.ranks import Rank, free_port, meeting
 from kvferry.engine.models.blueprint import Blueprint
-from kvferry.kernels.devices import DeviceMissing, require_gpus
+from kvferry.kernels.devices import DeviceMissing, require_gpus, require_neuron_cores
 
 
 class SpawnedRanks(Executor):
@@ -22,6 +22,8 @@ class SpawnedRanks(Executor):
         size = len(blueprint.shards)
         try:
             require_gpus(size if blueprint.device == "cuda" else 0)
+            if blueprint.device == "neuron":
+                require_neuron_cores(size)
         except DeviceMissing as error:
             raise ConfigError(str(error)) from None
         self._processes: list[subprocess.Popen[bytes]] = []

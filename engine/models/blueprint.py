@@ -9,15 +9,19 @@ from typing import Any
 import torch
 
 from kvferry.engine.errors import ConfigError
+from kvferry.engine.models.exports import export_files
 from kvferry.engine.models.families import FAMILIES
+from kvferry.engine.models.fitting import fit_to_device
 from kvferry.engine.models.groups import LayerGroups
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.source import ModelSource, read_json
 from kvferry.engine.models.spec import ModelSpec
 from kvferry.engine.models.weights import WeightMap
 from kvferry.engine.settings import EngineSettings
+from kvferry.kernels.devices import uses_neuron_cores
+from kvferry.kernels.neuron.cores import visible_cores
 from kvferry.kernels.operands import KVShape
-from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, Gpu, Needs
+from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, Gpu, Needs, installed
 from kvferry.kernels.selection import devices_of
 
 logger = logging.getLogger(__name__)
@@ -45,8 +49,15 @@ class Blueprint:
                 "Lower max_model_len."
             )
         dtype = _choose_dtype(settings.dtype, config.dtype, spec)
-        kv_dtype = dtype if settings.kv_cache_dtype == "auto" else getattr(torch, settings.kv_cache_dtype)
-        return cls(source, settings, spec, _choose_device(settings), dtype, kv_dtype, _eos_ids(config, folder))
+        device = _choose_device(settings)
+        settings = fit_to_device(settings, device, spec, dtype, source)
+        kv_name = settings.kv_cache_dtype.replace("u8", "uint8")
+        kv_dtype = dtype if kv_name == "auto" else getattr(torch, kv_name)
+        return cls(source, settings, spec, device, dtype, kv_dtype, _eos_ids(config, folder))
+
+    @property
+    def in_host_memory(self) -> bool:
+        return self.device != "cuda" and not uses_neuron_cores(self.device, self.settings.attention_backend)
 
     def fitted_to(self, gpu: Gpu) -> "Blueprint":
         """With a dtype that this card has. Only a rank knows its card."""
@@ -93,7 +104,10 @@ class Blueprint:
     @cached_property
     def weight_bytes(self) -> list[int]:
         """Of each rank."""
-        return [WeightMap(self.spec, shard).parameters * self.dtype.itemsize for shard in self.shards]
+        if self.source.export:
+            return [sum(path.stat().st_size for path in export_files(self.source))]
+        itemsize = 1 if self.settings.quantization else self.dtype.itemsize
+        return [WeightMap(self.spec, shard).parameters * itemsize for shard in self.shards]
 
 
 def _read_config(model: str, folder: Path) -> Any:
@@ -118,7 +132,11 @@ def _read_config(model: str, folder: Path) -> Any:
 def _choose_device(settings: EngineSettings) -> str:
     name, devices = settings.attention_backend, devices_of(settings.attention_backend)
     if settings.device == "auto":
-        return "cuda" if "cpu" not in devices or ("cuda" in devices and torch.cuda.is_available()) else "cpu"
+        if len(devices) == 1:
+            return devices.pop()
+        if "cuda" in devices and torch.cuda.is_available():
+            return "cuda"
+        return "neuron" if "neuron" in devices and installed("torch-neuronx") and visible_cores() else "cpu"
     if settings.device not in devices:
         raise ConfigError(
             f"attention_backend '{name}' can't run on device '{settings.device}'. Leave attention_backend at auto."

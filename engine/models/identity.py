@@ -5,18 +5,21 @@ import hashlib
 from pathlib import Path
 
 from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.models.exports import export_files
 from kvferry.kernels.host import cache_folder
 
 
 def model_identity(blueprint: Blueprint) -> bytes:
-    """Covers the weights and the config. Not the dtype or the device: importing a block converts it."""
+    """Covers the weights, the config and any 8-bit rounding. Not the dtype or the device: importing converts those."""
     source, settings = blueprint.source, blueprint.settings
     if settings.load_format == "dummy":
         weights = [f"dummy {settings.seed or 0}"]
     elif source.is_folder:
-        weights = [_digest(path) for path in source.weight_files()]
+        weights = [_digest(path) for path in (export_files(source) if source.export else source.weight_files())]
     else:
         weights = [f"commit {source.folder().name}"]
+    weights += [f"weights in {settings.quantization}"] if settings.quantization else []
+    weights += ["KV in u8"] if settings.kv_cache_dtype == "u8" else []
     return hashlib.sha256(repr((blueprint.spec, weights)).encode()).digest()
 
 

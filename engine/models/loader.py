@@ -46,19 +46,20 @@ Reader = Checkpoint | RandomWeights
 
 def load_weights(blueprint: Blueprint, shard: Shard, backend: Backend) -> Weights:
     spec, settings, weights = blueprint.spec, blueprint.settings, WeightMap(blueprint.spec, shard)
+    workbench = torch.device("cpu") if backend.device.type == "xla" else backend.device  # XLA compiles each operation
     reader: Reader
     if settings.load_format == "dummy":
-        reader = RandomWeights(settings.seed or 0, backend.device, blueprint.dtype, 1 - spec.norm_offset)
+        reader = RandomWeights(settings.seed or 0, workbench, blueprint.dtype, 1 - spec.norm_offset)
     else:
         reader = Checkpoint(blueprint.source.weight_files())
         check_tensors(blueprint.source.model, reader.shapes, weights.expected_tensors())
 
     def load_norm(source: NormSource) -> Norm:
         def vector(kind: str) -> Tensor:
-            return reader.read(f"{source.module}.{kind}", range(source.width)).to(backend.device, torch.float32)
+            return reader.read(f"{source.module}.{kind}", range(source.width)).to(workbench, torch.float32)
 
-        bias = vector("bias") if source.bias else None
-        return Norm(vector("weight") + spec.norm_offset, spec.norm_eps, spec.layer_norm, bias)
+        bias = vector("bias").to(backend.device) if source.bias else None
+        return Norm((vector("weight") + spec.norm_offset).to(backend.device), spec.norm_eps, spec.layer_norm, bias)
 
     sources = tqdm(weights.matrices.items(), "Loading weights", unit="matrix", delay=1, disable=shard.rank > 0)
     matrices = {key: _load_matrix(reader, source, backend, blueprint.dtype) for key, source in sources}

@@ -8,6 +8,7 @@ from huggingface_hub import errors
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.checkpoint import Checkpoint, Shapes, check_tensors
+from kvferry.engine.models.exports import check_export
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.source import ModelSource
 from kvferry.engine.models.weights import WeightMap
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 def check_checkpoint(blueprint: Blueprint) -> None:
     if blueprint.settings.load_format == "dummy":
         return
+    if blueprint.source.export:
+        return check_export(blueprint.source)
     source = blueprint.source
     here = source.is_folder or any(any(source.folder().glob(kind)) for kind in ("*.safetensors", "*.bin"))
     if source.is_folder:

@@ -28,6 +28,12 @@ class ModelSource:
     def is_folder(self) -> bool:
         return Path(self.model).expanduser().is_dir()
 
+    @property
+    def export(self) -> Path | None:
+        """The graph in a folder that optimum-intel has exported."""
+        path = Path(self.model).expanduser() / "openvino_model.xml"
+        return path if self.is_folder and path.exists() else None
+
     def folder(self) -> Path:
         """The folder with the config and the tokenizer. This downloads no weights."""
         if self.is_folder:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.contract import AttentionKernel, KVStore
+from kvferry.kernels.encoding import recoded
 from kvferry.kernels.operands import AttentionLayer, Batch
 from kvferry.kernels.reference.store import ReferenceStore
 
@@ -18,7 +19,8 @@ class ReferenceAttention(AttentionKernel):
             first = max(0, int(batch.positions[start]) - layer.window + 1) if layer.window else 0
             seen = torch.arange(first, int(batch.positions[end - 1]) + 1, device=device)
             blocks = torch.from_numpy(batch.tables[layer.group, sequence]).to(device)[seen // shape.block_size]
-            keys, values = store.data[blocks, layer.index, :, seen % shape.block_size].float().unbind(1)
+            stored = store.data[blocks, layer.index, :, seen % shape.block_size]
+            keys, values = recoded(stored, torch.float32).unbind(1)
 
             grouped = queries[start:end].float().view(end - start, shape.kv_heads, -1, shape.head_dim)
             scores = torch.einsum("qhgd,thd->hgqt", grouped, keys) * layer.scale

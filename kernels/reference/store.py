@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.contract import KVStore
+from kvferry.kernels.encoding import recoded
 from kvferry.kernels.operands import KVShape
 from kvferry.kernels.pages import zeroed
 
@@ -22,8 +23,8 @@ class ReferenceStore(KVStore):
 
     def write(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         blocks, offsets = slots // self.shape.block_size, slots % self.shape.block_size
-        self.data[blocks, layer, 0, offsets] = keys.to(self.data)
-        self.data[blocks, layer, 1, offsets] = values.to(self.data)
+        self.data[blocks, layer, 0, offsets] = self._own(keys)
+        self.data[blocks, layer, 1, offsets] = self._own(values)
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.data[list(targets)] = self.data[list(sources)]
@@ -32,4 +33,7 @@ class ReferenceStore(KVStore):
         return self.data[list(blocks)].cpu()
 
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
-        self.data[list(blocks)] = data.to(self.data)
+        self.data[list(blocks)] = self._own(data)
+
+    def _own(self, data: Tensor) -> Tensor:
+        return recoded(data.to(self.data.device), self.data.dtype)

@@ -1,0 +1,87 @@
+"""A model's graph for OpenVINO: an export's own, or the decoder's, traced once and then kept on disk."""
+
+import contextlib
+import hashlib
+import logging
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.models.decoder import Decoder
+from kvferry.engine.models.exports import bad_export
+from kvferry.engine.models.identity import model_identity
+from kvferry.engine.models.loader import load_weights
+from kvferry.kernels import openvino
+from kvferry.kernels.contract import Backend, Forward, Head, KVStore
+from kvferry.kernels.host import cache_folder
+from kvferry.kernels.openvino.backend import OpenVinoBackend
+from kvferry.kernels.openvino.compiled import core
+from kvferry.kernels.openvino.exported import UnfitExport, read_export
+from kvferry.kernels.openvino.library import Model, ov
+from kvferry.kernels.openvino.tracer import Tracer
+from kvferry.kernels.operands import AttentionLayer, Batch
+
+GRAPH = "model.xml"
+
+logger = logging.getLogger(__name__)
+
+
+def load_graph(blueprint: Blueprint, backend: Backend) -> Callable[[KVStore, int], tuple[Forward, Head]]:
+    assert isinstance(backend, OpenVinoBackend)
+    if export := blueprint.source.export:
+        model = _exported(blueprint, export)
+    else:
+        model = _trace(blueprint) if blueprint.settings.load_format == "dummy" else _converted(blueprint)
+    return lambda store, _: backend.bind(model, store)
+
+
+def _exported(blueprint: Blueprint, path: Path) -> Model:
+    spec = blueprint.spec
+    layers = [
+        AttentionLayer(*place, spec.heads, spec.attention_scale or spec.head_dim**-0.5, window)
+        for place, window in zip(blueprint.groups.places, spec.windows, strict=True)
+    ]
+    try:
+        return read_export(path, layers)
+    except UnfitExport as error:
+        raise bad_export(blueprint.source, str(error)) from None
+
+
+def _converted(blueprint: Blueprint) -> Model:
+    """Read back from the cache, where the weights are mapped and so shared by the replicas on a host."""
+    folder = cache_folder() / "openvino" / _key(blueprint)
+    with contextlib.suppress(RuntimeError):  # absent or damaged
+        return core().read_model(folder / GRAPH)
+    logger.info("Converting '%s' for OpenVINO, into %s.", blueprint.source.model, folder)
+    model = _trace(blueprint)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as draft:  # another replica may be reading or writing
+            ov.save_model(model, Path(draft, GRAPH), compress_to_fp16=False)
+            for path in sorted(Path(draft).iterdir()):  # the weights, then the graph
+                path.replace(folder / path.name)
+        return core().read_model(folder / GRAPH)
+    except (OSError, RuntimeError) as error:
+        logger.warning("The converted model can't be kept in %s (%s). The next start converts it again.", folder, error)
+        return model
+
+
+def _trace(blueprint: Blueprint) -> Model:
+    tracer, spec, (shard,) = Tracer(blueprint.settings.quantization), blueprint.spec, blueprint.shards
+    weights, store = load_weights(blueprint, shard, tracer), tracer.new_store(blueprint.kv_shape(shard), 1)
+    decoder = Decoder(blueprint, shard, tracer, weights, store, spec.context)
+    nothing: Any = np.zeros(0, np.int32)
+    hidden = decoder.forward(Batch(nothing, nothing, nothing, nothing))
+    logits = decoder.logits(tracer.given("rows", spec.embedding_size or spec.hidden_size))
+    return tracer.finish(hidden=hidden, logits=logits)
+
+
+def _key(blueprint: Blueprint) -> str:
+    """It covers the code that makes the graph, so that an upgrade never meets an old one."""
+    sources = sorted(path for each in (__file__, openvino.__file__) for path in Path(each).parent.glob("*.py"))
+    parts = [model_identity(blueprint), f"{blueprint.dtype} {ov.__version__}".encode(), *map(Path.read_bytes, sources)]
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:32]

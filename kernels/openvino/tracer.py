@@ -1,0 +1,165 @@
+"""A back end whose operations compute nothing: each adds its nodes to an OpenVINO graph."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvferry.kernels.contract import AttentionKernel, KVStore, Matrix
+from kvferry.kernels.openvino.library import Model, Node, integers, ops, ov, shared
+from kvferry.kernels.openvino.paging import Inputs
+from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Norm
+from kvferry.kernels.reference.backend import DenseMatrix, ReferenceBackend
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "silu": ops.swish,
+    "gelu": lambda x: ops.gelu(x, "erf"),
+    "gelu_tanh": lambda x: ops.gelu(x, "tanh"),
+    "relu": ops.relu,
+}
+
+
+class Value(NamedTuple):
+    """Stands where the contract has a tensor of activations. It is always float32."""
+
+    node: Node
+    # With queries: paged attention stores the keys and values itself, so they travel with them.
+    keys: Node = None
+    values: Node = None
+
+    def float(self) -> "Value":
+        return self
+
+
+class Int8Matrix(DenseMatrix):
+    """Each output has its own scale."""
+
+    def __init__(self, outputs: int, inputs: int, gated: bool) -> None:
+        super().__init__(outputs, inputs, torch.int8, gated, torch.device("cpu"))
+        self.bias, self.scales = self.bias.float(), torch.ones(len(self.weight), 1)
+
+    def fill(self, first: int, rows: Tensor, part: int = 0) -> None:
+        scales = (rows.float().abs().amax(1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
+        self.scales.narrow(0, part * self.outputs + first, len(rows)).copy_(scales)
+        super().fill(first, (rows / scales).round(), part)
+
+
+class _Attention(AttentionKernel):
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+
+    def __call__(self, queries: Any, store: KVStore, layer: AttentionLayer, batch: Batch) -> Any:
+        return Value(self._inputs.attend(*queries, layer))
+
+
+class Tracer(ReferenceBackend):
+    """The graph reads the batch and the store from its inputs, so those that are passed here give only shapes."""
+
+    def __init__(self, quantization: str | None = None) -> None:
+        super().__init__()
+        self.inputs, self._quantization = Inputs(), quantization
+        self.attention = _Attention(self.inputs)
+        self._made: dict[tuple[int, int], Node] = {}  # by the id of what each was made from
+
+    def given(self, name: str, width: int) -> Any:
+        """An input of activations."""
+        return Value(self.inputs.get(name, ov.Type.f32, (-1, width)))
+
+    def finish(self, **results: Any) -> Model:
+        for name, value in results.items():
+            value.node.get_tensor().set_names({name})
+        return ov.Model([value.node for value in results.values()], list(self.inputs.parameters.values()))
+
+    def new_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> Matrix:
+        if self._quantization:
+            return Int8Matrix(outputs, inputs, gated)
+        return super().new_matrix(outputs, inputs, dtype, gated)
+
+    def embed(
+        self,
+        table: Matrix,
+        batch: Batch,
+        *,
+        by_position: bool = False,
+        offset: int = 0,
+        scale: float = 1.0,
+        add_to: Any = None,
+    ) -> Any:
+        ids = ops.add(self.inputs.get("positions" if by_position else "token_ids"), np.int32(offset))
+        nearest = ops.clamp(ids, 0, table.outputs - 1)
+        factors = ops.select(ops.equal(ids, nearest), np.float32(scale), np.float32(0))
+        rows = ops.gather(self._weight(table), nearest, np.int32(0))
+        return _deliver(ops.multiply(rows, ops.unsqueeze(factors, integers(1))), add_to)
+
+    def norm(self, x: Any, norm: Norm, add_to: Any = None) -> Any:
+        return _deliver(_norm(x.node, norm), add_to)
+
+    def linear(
+        self,
+        x: Any,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        soft_cap: float | None = None,
+        add_to: Any = None,
+    ) -> Any:
+        y = ACTIVATIONS[activation](self._product(x.node, matrix, 0))
+        if matrix.gated:
+            y = ops.multiply(y, self._product(x.node, matrix, 1))
+        if soft_cap:
+            y = ops.multiply(ops.tanh(ops.divide(y, np.float32(soft_cap))), np.float32(soft_cap))
+        return _deliver(y, add_to)
+
+    def rotate_and_cache(self, qkv: Any, store: KVStore, layer: AttentionLayer, batch: Batch) -> Any:
+        dim, heads = store.shape.head_dim, (layer.heads, store.shape.kv_heads, store.shape.kv_heads)
+        *parts, values = ops.variadic_split(qkv.node, np.int32(1), integers(*(n * dim for n in heads))).outputs()
+        for n, norm in enumerate((layer.query_norm, layer.key_norm)):
+            x = ops.reshape(parts[n], integers(-1, heads[n], 1, dim), False)
+            x = _norm(x, norm) if norm else x
+            x = x if layer.rotary is None else self._rotate(x, layer.rotary)
+            parts[n] = ops.reshape(x, integers(-1, heads[n] * dim), False).output(0)
+        return Value(parts[0], parts[1], values)
+
+    def _product(self, x: Node, matrix: Matrix, part: int) -> Node:
+        assert isinstance(matrix, DenseMatrix)
+        y = ops.matmul(x, self._weight(matrix, part), False, True)
+        bias = matrix.bias.view(-1, 1, matrix.outputs)[part]
+        return ops.add(y, bias.float().numpy()) if bias.any() else y
+
+    def _weight(self, matrix: Matrix, part: int = 0) -> Node:
+        """In the form that the compiler keeps small, and widens as it multiplies."""
+        assert isinstance(matrix, DenseMatrix)
+        if (key := (id(matrix), part)) not in self._made:
+            rows = slice(part * matrix.outputs, (part + 1) * matrix.outputs)
+            node = ov.op.Constant(shared(matrix.weight[rows]), shared_memory=True)
+            node = node if matrix.dtype == torch.float32 else ops.convert(node, ov.Type.f32)
+            self._made[key] = ops.multiply(node, matrix.scales[rows].numpy()) if isinstance(matrix, Int8Matrix) else node
+        return self._made[key]
+
+    def _rotate(self, x: Node, table: Tensor) -> Node:
+        """[rows, heads, 1, dim]. Spelled as in transformers, which the compiler fuses into one kernel."""
+        half = table.shape[2]
+        for n in range(2):
+            if (id(table), n) not in self._made:
+                angles = ops.gather(ops.constant(table[:, n].contiguous().numpy()), self.inputs.get("positions"), np.int32(0))
+                self._made[id(table), n] = ops.reshape(ops.concat([angles, angles], 1), integers(-1, 1, 1, 2 * half), False)
+        low, high = ops.variadic_split(x, np.int64(3), np.array([half, half], np.int64)).outputs()
+        turned = ops.concat([ops.multiply(high, np.float32(-1)), low], -1)
+        return ops.add(ops.multiply(x, self._made[id(table), 0]), ops.multiply(turned, self._made[id(table), 1]))
+
+
+def _norm(x: Node, norm: Norm) -> Node:
+    """Spelled so that the compiler fuses it."""
+    if norm.centered:
+        y = ops.mvn(x, integers(-1), True, norm.eps, "inside_sqrt")
+    else:
+        mean = ops.reduce_mean(ops.power(x, np.float32(2)), integers(-1), True)
+        y = ops.multiply(x, ops.power(ops.sqrt(ops.add(mean, np.float32(norm.eps))), np.float32(-1)))
+    y = ops.multiply(y, norm.weight.numpy())
+    return y if norm.bias is None else ops.add(y, norm.bias.numpy())
+
+
+def _deliver(y: Node, add_to: Value | None) -> Value:
+    return Value((y if add_to is None else ops.add(y, add_to.node)).output(0))
