@@ -45,7 +45,9 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     check_resources({name: (pool, devices[name]) for name, pool in settings.pools.items()})
     local = anchored(settings)
     blueprints = pool_blueprints(local, devices)
-    for blueprint in {(each.settings.load_format, each.device == "openvino"): each for each in blueprints.values()}.values():
+    for blueprint in {
+        (each.settings.load_format, each.device == "openvino"): each for each in blueprints.values()
+    }.values():
         check_checkpoint(blueprint)
     identities = {name: model_identity(blueprint) for name, blueprint in blueprints.items()}
     if len(set(identities.values())) > 1 and any(pool.role != "both" for pool in settings.pools.values()):

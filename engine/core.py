@@ -130,7 +130,7 @@ def start_engine(blueprint: Blueprint, executor: Executor, link: Link, name: str
     shape = replace(blueprint.kv_shape(blueprint.shards[0]), kv_heads=blueprint.spec.kv_heads)
     lease = Lease(name, layout, Home(link.address, link.node, shape.block_bytes // layout.units_per_block))
     scheduler = Scheduler(lease, settings.max_num_seqs, identity if settings.enable_prefix_caching else None)
-    shipping = Shipping(executor, layout, shape, [shard.kv_heads for shard in blueprint.shards], identity)
+    shipping = Shipping(executor, layout, shape, [shard.own.kv_heads for shard in blueprint.shards], identity)
     engine = Engine(scheduler, executor, link, shipping, max_model_len)
     engine.overlaps = traits.overlaps
     return engine

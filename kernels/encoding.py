@@ -13,7 +13,9 @@ def recoded(data: Tensor, dtype: torch.dtype) -> Tensor:
     if data.dtype == dtype:
         return data
     if data.dtype == torch.uint8:
-        scale, zero = data[..., :U8_HEADER].clone(memory_format=torch.contiguous_format).view(torch.float32).split(1, -1)
+        scale, zero = (
+            data[..., :U8_HEADER].clone(memory_format=torch.contiguous_format).view(torch.float32).split(1, -1)
+        )
         return ((data[..., U8_HEADER:] - zero) * scale).to(dtype)
     if dtype != torch.uint8:
         return data.to(dtype)

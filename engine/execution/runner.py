@@ -18,13 +18,22 @@ from kvferry.engine.execution.sizing import HEAD_ROWS, kv_memory, size_cache
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.decoder import Decoder
 from kvferry.engine.models.loader import load_weights
-from kvferry.engine.models.shard import Shard
+from kvferry.engine.models.shard import Shard, within
 from kvferry.engine.plan import Chunk, Outcome, Pick, Plan, Score
 from kvferry.engine.sampling.queued import queue_descriptions, queue_samples
 from kvferry.engine.sampling.sampler import describe, sample
 from kvferry.engine.sizes import format_size
 from kvferry.kernels.collective import ALONE, Rendezvous
-from kvferry.kernels.contract import SWAP_BYTES_AT_ONCE, Backend, Forward, Head, KVStore, MemoryUse, QueuedBackend, StaticBackend
+from kvferry.kernels.contract import (
+    SWAP_BYTES_AT_ONCE,
+    Backend,
+    Forward,
+    Head,
+    KVStore,
+    MemoryUse,
+    QueuedBackend,
+    StaticBackend,
+)
 from kvferry.kernels.devices import DeviceMissing, describe_gpu, device_memory, open_backend
 from kvferry.kernels.operands import Batch, Bounds
 from kvferry.kernels.selection import NoBackend
@@ -109,7 +118,8 @@ class Runner:
     def export(self, blocks: list[int]) -> NDArray[np.uint8]:
         """This rank's heads in the portable layout. As bytes: they cross processes faster than a tensor does."""
         self._enter_thread()
-        return self.store.export_blocks(blocks).view(torch.uint8).numpy()
+        own = within(self.shard.kv_heads, self.shard.own.kv_heads)
+        return self.store.export_blocks(blocks).view(torch.uint8).numpy()[..., own, :]
 
     def close(self) -> None:
         self.backend.close()

@@ -13,7 +13,7 @@ from kvferry.engine.models.exports import export_files
 from kvferry.engine.models.families import FAMILIES
 from kvferry.engine.models.fitting import fit_to_device
 from kvferry.engine.models.groups import LayerGroups
-from kvferry.engine.models.shard import Shard
+from kvferry.engine.models.shard import Shard, evened
 from kvferry.engine.models.source import ModelSource, read_json
 from kvferry.engine.models.spec import ModelSpec
 from kvferry.engine.models.weights import WeightMap
@@ -89,7 +89,8 @@ class Blueprint:
     @cached_property
     def shards(self) -> list[Shard]:
         ranks = self.settings.tensor_parallel_size
-        return [Shard.of(self.spec, rank, ranks) for rank in range(ranks)]
+        shards = [Shard.of(self.spec, rank, ranks) for rank in range(ranks)]
+        return evened(shards, self.spec) if self.device == "neuron" and ranks > 1 else shards
 
     def kv_shape(self, shard: Shard) -> KVShape:
         return KVShape(

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.loader import Weights
-from kvferry.engine.models.shard import Shard
+from kvferry.engine.models.shard import Shard, within
 from kvferry.kernels.contract import Backend, KVStore, Matrix
 from kvferry.kernels.operands import AttentionLayer, Batch, Norm
 
@@ -30,6 +30,10 @@ class Decoder:
         self.spec, self.backend, self.store = spec, backend, store
         self._matrices, self._final_norm = matrices, norms.get("final_norm")
         self._vocabulary, self._sharded = shard.vocabulary, len(blueprint.shards) > 1
+        # Where all ranks run one graph, a rank's place among them is data.
+        seats = torch.eye(len(blueprint.shards), dtype=blueprint.dtype)
+        self._seat = seats[shard.rank, :, None].to(backend.device) if shard.core else None
+        self._own_logits = [within(each.vocabulary, each.own.vocabulary) for each in blueprint.shards]
         # Rounded to the weights' type, as it was in training.
         self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=blueprint.dtype))
         tables = {each: each.table(spec.head_dim, context).to(backend.device) for each in set(spec.rotaries) if each}
@@ -74,7 +78,10 @@ class Decoder:
         """float32 [rows, vocabulary], on every rank."""
         head = self._matrices.get("head") or self._matrices["embedding"]
         logits = self.backend.linear(hidden, head, soft_cap=self.spec.logit_cap)
-        if self._sharded:
+        if self._seat is not None:
+            parts = self.backend.all_reduce(logits[:, None] * self._seat)  # [rows, rank, vocabulary of a rank]
+            logits = torch.cat([parts[:, rank, own] for rank, own in enumerate(self._own_logits)], 1)
+        elif self._sharded:
             own = self._vocabulary
             logits = self.backend.all_reduce(
                 torch.nn.functional.pad(logits, (own.start, self.spec.vocab_size - own.stop))

@@ -81,4 +81,8 @@ def _load_matrix(reader: Reader, source: MatrixSource, backend: Backend, dtype: 
 
 def _read(reader: Reader, piece: Piece, rows: range) -> Tensor:
     name = f"{piece.module}.weight"
-    return reader.read(name, piece.columns, rows).T if piece.transposed else reader.read(name, rows, piece.columns)
+    data = reader.read(name, piece.columns, rows).T if piece.transposed else reader.read(name, rows, piece.columns)
+    for lines, given, kept in zip((data, data.T), (rows, piece.columns), piece.kept or (), strict=False):
+        lines[: max(0, kept.start - given.start)] = 0
+        lines[max(0, kept.stop - given.start) :] = 0
+    return data

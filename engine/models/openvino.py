@@ -6,7 +6,7 @@ import logging
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.decoder import Decoder
 from kvferry.engine.models.exports import bad_export
 from kvferry.engine.models.identity import model_identity
-from kvferry.engine.models.loader import load_weights
+from kvferry.engine.models.loader import Weights, load_weights
 from kvferry.kernels import openvino
 from kvferry.kernels.contract import Backend, Forward, Head, KVStore
 from kvferry.kernels.host import cache_folder
@@ -30,13 +30,18 @@ GRAPH = "model.xml"
 logger = logging.getLogger(__name__)
 
 
+class Graph(NamedTuple):
+    model: Model
+    weights: Weights | None = None  # a traced model borrows their memory
+
+
 def load_graph(blueprint: Blueprint, backend: Backend) -> Callable[[KVStore, int], tuple[Forward, Head]]:
     assert isinstance(backend, OpenVinoBackend)
     if export := blueprint.source.export:
-        model = _exported(blueprint, export)
+        graph = Graph(_exported(blueprint, export))
     else:
-        model = _trace(blueprint) if blueprint.settings.load_format == "dummy" else _converted(blueprint)
-    return lambda store, _: backend.bind(model, store)
+        graph = _trace(blueprint) if blueprint.settings.load_format == "dummy" else _converted(blueprint)
+    return lambda store, _: backend.bind(graph.model, store)
 
 
 def _exported(blueprint: Blueprint, path: Path) -> Model:
@@ -51,33 +56,33 @@ def _exported(blueprint: Blueprint, path: Path) -> Model:
         raise bad_export(blueprint.source, str(error)) from None
 
 
-def _converted(blueprint: Blueprint) -> Model:
+def _converted(blueprint: Blueprint) -> Graph:
     """Read back from the cache, where the weights are mapped and so shared by the replicas on a host."""
     folder = cache_folder() / "openvino" / _key(blueprint)
     with contextlib.suppress(RuntimeError):  # absent or damaged
-        return core().read_model(folder / GRAPH)
+        return Graph(core().read_model(folder / GRAPH))
     logger.info("Converting '%s' for OpenVINO, into %s.", blueprint.source.model, folder)
-    model = _trace(blueprint)
+    graph = _trace(blueprint)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as draft:  # another replica may be reading or writing
-            ov.save_model(model, Path(draft, GRAPH), compress_to_fp16=False)
+            ov.save_model(graph.model, Path(draft, GRAPH), compress_to_fp16=False)
             for path in sorted(Path(draft).iterdir()):  # the weights, then the graph
                 path.replace(folder / path.name)
-        return core().read_model(folder / GRAPH)
+        return Graph(core().read_model(folder / GRAPH))
     except (OSError, RuntimeError) as error:
         logger.warning("The converted model can't be kept in %s (%s). The next start converts it again.", folder, error)
-        return model
+        return graph
 
 
-def _trace(blueprint: Blueprint) -> Model:
+def _trace(blueprint: Blueprint) -> Graph:
     tracer, spec, (shard,) = Tracer(blueprint.settings.quantization), blueprint.spec, blueprint.shards
     weights, store = load_weights(blueprint, shard, tracer), tracer.new_store(blueprint.kv_shape(shard), 1)
     decoder = Decoder(blueprint, shard, tracer, weights, store, spec.context)
     nothing: Any = np.zeros(0, np.int32)
     hidden = decoder.forward(Batch(nothing, nothing, nothing, nothing))
     logits = decoder.logits(tracer.given("rows", spec.embedding_size or spec.hidden_size))
-    return tracer.finish(hidden=hidden, logits=logits)
+    return Graph(tracer.finish(hidden=hidden, logits=logits), weights)
 
 
 def _key(blueprint: Blueprint) -> str:

@@ -17,6 +17,7 @@ class Piece:
     columns: range
     bias: bool = False
     transposed: bool = False
+    kept: tuple[range, range] | None = None  # rows and columns; any others are loaded as zeros
 
     @classmethod
     def whole(cls, module: str, outputs: int, inputs: int, bias: bool = False, transposed: bool = False) -> "Piece":
@@ -54,7 +55,8 @@ class WeightMap:
         names, hidden, width = spec.names, spec.hidden_size, spec.embedding_size or spec.hidden_size
         for key, module in (("embedding", names.embedding), ("head", None if spec.tied_head else names.head)):
             if module:
-                self._add(key, replace(Piece.whole(module, spec.vocab_size, width), rows=shard.vocabulary))
+                whole, kept = Piece.whole(module, spec.vocab_size, width), (shard.own.vocabulary, range(width))
+                self._add(key, replace(whole, rows=shard.vocabulary, kept=kept))
         for key, module, shape in (
             ("positions", names.positions, (spec.context + spec.position_offset, hidden)),
             ("project_in", names.project_in, (hidden, width)),
@@ -93,10 +95,10 @@ class WeightMap:
         def split_outputs(module: str, outputs: int, rows: range, bias: bool) -> Piece:
             return replace(Piece.whole(prefix + module, outputs, hidden, bias, names.transposed), rows=rows)
 
-        def split_inputs(module: str, inputs: int, columns: range, bias: bool) -> Piece:
+        def split_inputs(module: str, inputs: int, columns: range, own: range, bias: bool) -> Piece:
             # The ranks' results are summed, so only one adds the bias.
             whole = Piece.whole(prefix + module, hidden, inputs, bias and shard.rank == 0, names.transposed)
-            return replace(whole, columns=columns)
+            return replace(whole, columns=columns, kept=(whole.rows, own))
 
         def channels(heads: range, before: int = 0) -> range:
             return range((before + heads.start) * dim, (before + heads.stop) * dim)
@@ -116,11 +118,10 @@ class WeightMap:
             if module
         ]
         self._add(f"{layer}.qkv", *qkv)
-        self._add(
-            f"{layer}.output", split_inputs(names.output, spec.heads * dim, channels(shard.heads), spec.output_bias)
-        )
+        held, own = channels(shard.heads), channels(shard.own.heads)
+        self._add(f"{layer}.output", split_inputs(names.output, spec.heads * dim, held, own, spec.output_bias))
         self._add(f"{layer}.up", *up, gated=names.gate is not None)
-        self._add(f"{layer}.down", split_inputs(names.down, spec.mlp_size, shard.mlp, spec.mlp_bias))
+        self._add(f"{layer}.down", split_inputs(names.down, spec.mlp_size, shard.mlp, shard.own.mlp, spec.mlp_bias))
         for key in ("attention_norm", "output_norm", "mlp_norm", "down_norm", "query_norm", "key_norm"):
             if module := getattr(names, key):
                 width = dim if key in ("query_norm", "key_norm") else hidden

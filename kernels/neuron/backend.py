@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,6 +57,11 @@ class XlaBackend(ReferenceBackend, StaticBackend):
         store = XlaStore(shape, num_blocks, self.device)
         self._stores.add(store)
         return store
+
+    def embed(self, table: Matrix, batch: Batch, *, offset: int = 0, **how: Any) -> Tensor:
+        """As data: torch-xla would write an offset of 0 into the graph, and rank 0's would differ from the others'."""
+        as_data: Any = torch.tensor([offset], dtype=torch.int32).to(self.device)
+        return super().embed(table, batch, offset=as_data, **how)
 
     def all_reduce(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         if self._group.size > 1:

@@ -31,7 +31,8 @@ def open_xla_cpu(placement: Placement) -> Backend:
     if group.rank == 0:
         logger.warning("The Neuron back end is running on XLA's CPU device, not on Neuron. That is for testing.")
     with _starting:
-        os.environ["PJRT_DEVICE"] = "CPU"
+        # The asynchronous client queues all its devices' work in one order, so ranks deadlock in their sums.
+        os.environ.update(PJRT_DEVICE="CPU", PJRT_CPU_ASYNC_CLIENT="0")
         if group.size > 1:
             os.environ.setdefault("CPU_NUM_DEVICES", str(group.size))
         return _open(placement, "CPU", group.rank)

@@ -48,8 +48,8 @@ class OpenVinoBackend(ReferenceBackend):
     def bind(self, model: Model, store: KVStore) -> tuple[Forward, Head]:
         """`model` has two parts: from a step's inputs to `hidden`, and from `rows` of that to `logits`."""
         assert isinstance(store, OpenVinoStore)
-        rows = [each for each in model.get_parameters() if each.friendly_name == "rows"]
-        others = [each for each in model.get_parameters() if each.friendly_name != "rows"]
+        rows = [each for each in model.get_parameters() if "rows" in each.output(0).names]
+        others = [each for each in model.get_parameters() if "rows" not in each.output(0).names]
         hidden, logits = model.get_results()
         self.step = step = Compiled(ov.Model([hidden], others), self.threads, store)
         head = Compiled(ov.Model([logits], rows), self.threads)

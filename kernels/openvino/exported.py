@@ -18,7 +18,6 @@ OUR_NAMES = {
 }
 
 
-
 class UnfitExport(ValueError):
     """The graph isn't the decoder that its config describes."""
 

@@ -27,7 +27,9 @@ class OpenVinoStore(KVStore):
 
     def write(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         for kind, rows in enumerate((keys, values)):
-            self.pages(layer, kind)[slots // OPENVINO_BLOCK, :, slots % OPENVINO_BLOCK] = recoded(rows, self.shape.dtype)
+            self.pages(layer, kind)[slots // OPENVINO_BLOCK, :, slots % OPENVINO_BLOCK] = recoded(
+                rows, self.shape.dtype
+            )
 
     def read(self, layer: int, slots: Tensor) -> list[Tensor]:
         """What `write` was given, in float32."""

@@ -15,7 +15,11 @@ from peers.builds import CACHE
 from peers.contender import Contender
 from peers.hardware import describe_hardware
 
-OURS = {"kvferry": ours.set_up_in_process, "kvferry-served": ours.set_up_served}
+OURS = {
+    "kvferry": ours.set_up_in_process,
+    "kvferry-served": ours.set_up_served,
+    "kvferry-openvino": ours.set_up_openvino,
+}
 PEERS = {"openvino": openvino_genai.set_up, "llama.cpp": llama_cpp.set_up}
 ENGINES: dict[str, Callable[[], Contender]] = OURS | PEERS
 
