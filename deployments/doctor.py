@@ -16,6 +16,7 @@ from kvferry.engine.settings import EngineSettings
 from kvferry.engine.sizes import format_size
 from kvferry.kernels import nvml, registry
 from kvferry.kernels.host import processor, usable_cores, usable_memory
+from kvferry.kernels.neuron.cores import visible_cores
 from kvferry.kernels.registry import OPERATIONS, Candidate, Gpu, Needs
 from kvferry.kernels.selection import CORE_CHECKS
 from kvferry.kernels.selftest import verdicts
@@ -53,7 +54,8 @@ def run_doctor(model: str | None, settings: EngineSettings, as_json: bool) -> in
         if settings.device in ("auto", candidate.device) and settings.attention_backend in ("auto", candidate.name):
             on_gpu = candidate.device == "cuda"
             shape = _from_json(needs[candidate.device]) if candidate.device in needs else _sample_for(candidate)
-            findings.append(_examine(candidate, shape, gpu if on_gpu else None, no_gpu if on_gpu else None))
+            no_device = no_gpu if on_gpu else _no_neuron_core() if candidate.name == "neuron" else None
+            findings.append(_examine(candidate, shape, gpu if on_gpu else None, no_device))
             if not as_json:
                 print(_row(findings[-1]), flush=True)  # one by one: a library may compile for minutes
     if as_json:
@@ -98,6 +100,13 @@ def _first_gpu() -> tuple[Gpu | None, str | None]:
         return None, answer["problem"]
     name, capability, memory, driver = answer["gpu"]
     return Gpu(name, tuple(capability), memory, driver), None
+
+
+def _no_neuron_core() -> str | None:
+    try:
+        return None if visible_cores() else "there is no /dev/neuron device"
+    except ValueError as error:
+        return str(error)
 
 
 def _ask_child(*question: str) -> dict[str, Any]:
@@ -161,4 +170,4 @@ def _row(finding: Finding) -> str:
 
 def _columns(name: str, device: str, status: str, cells: list[str]) -> str:
     padded = (cell.ljust(max(len(operation), len("FAILED"))) for cell, operation in zip(cells, OPERATIONS, strict=True))
-    return f"{name:<14} {device:<7} {status:<12} {'  '.join(padded)}".rstrip()
+    return f"{name:<14} {device:<8} {status:<12} {'  '.join(padded)}".rstrip()

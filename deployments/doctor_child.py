@@ -27,7 +27,7 @@ def needs(model: str, settings: str, card: str) -> dict[str, Any]:
         on_gpu = replace(blueprint, device="cuda")
         if (found := json.loads(card)) and blueprint.device == "cuda":
             on_gpu = on_gpu.fitted_to(Gpu(found[0], tuple(found[1]), found[2]))
-        each = (replace(blueprint, device="cpu"), on_gpu)
+        each = (blueprint, replace(blueprint, device="cpu"), on_gpu)
         return {one.device: asdict(one.needs(one.shards[0])) for one in each}
     except ConfigError as error:
         return {"refused": str(error)}

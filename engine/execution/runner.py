@@ -91,7 +91,7 @@ class Runner:
         if isinstance(self.backend, StaticBackend):
             rows = min(layout.chunk, max_model_len)
             self._forward, self._head = self.backend.compile_ahead(self._forward, self._head, rows, HEAD_ROWS, bounds)
-        elif not settings.enforce_eager and blueprint.device != "openvino":
+        elif not settings.enforce_eager:
             self._forward = self.backend.compile(self._forward, layout.chunk)
         if self._queue and not settings.enforce_eager:
             self._forward = self._queue.capture(self._forward, bounds)

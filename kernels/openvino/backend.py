@@ -10,7 +10,6 @@ from torch import Tensor
 from kvferry.kernels.contract import AttentionKernel, Backend, Forward, Head, KVStore, Matrix
 from kvferry.kernels.cpu.backend import CpuBackend
 from kvferry.kernels.devices import Placement
-from kvferry.kernels.host import usable_cores
 from kvferry.kernels.openvino.compiled import Compiled
 from kvferry.kernels.openvino.library import Model, ov
 from kvferry.kernels.openvino.store import OpenVinoStore
@@ -20,11 +19,11 @@ from kvferry.kernels.reference.backend import ReferenceBackend
 
 
 def open_backend(placement: Placement) -> Backend:
-    return OpenVinoBackend(placement.threads or usable_cores())
+    return OpenVinoBackend(placement.threads)
 
 
 class _Attention(AttentionKernel):
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int | None) -> None:
         self._threads = threads
 
     def __call__(self, queries: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
@@ -39,7 +38,7 @@ class _Attention(AttentionKernel):
 
 
 class OpenVinoBackend(ReferenceBackend):
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int | None) -> None:
         super().__init__()
         self.threads = threads
         self.attention = _Attention(threads)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvferry.kernels.host import usable_cores
 from kvferry.kernels.openvino.library import TYPES, Model, ov, shared
 from kvferry.kernels.openvino.paging import KINDS, describe_heads, values_of
 from kvferry.kernels.openvino.store import OpenVinoStore
@@ -20,16 +21,15 @@ def core() -> Any:
 
 
 class Compiled:
-    def __init__(self, model: Model, threads: int, store: OpenVinoStore | None = None) -> None:
+    def __init__(self, model: Model, threads: int | None, store: OpenVinoStore | None = None) -> None:
         properties = {
             "INFERENCE_PRECISION_HINT": ov.Type.f32,
             "NUM_STREAMS": 1,
-            "INFERENCE_NUM_THREADS": threads,
-            # By default it stops at one thread to a performance core, whatever was asked for.
-            "ENABLE_HYPER_THREADING": True,
-            "SCHEDULING_CORE_TYPE": "ANY_CORE",
+            "INFERENCE_NUM_THREADS": threads or usable_cores(),
             "ENABLE_CPU_PINNING": False,  # or all replicas on a host would take the same cores
         }
+        if threads:  # left to itself it stops at one thread to a core, whatever the count
+            properties |= {"ENABLE_HYPER_THREADING": True, "SCHEDULING_CORE_TYPE": "ANY_CORE"}
         if store:
             shape = store.shape
             describe_heads(model, shape.kv_heads, shape.head_dim)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kvferry.kernels.openvino.compiled import core
-from kvferry.kernels.openvino.library import Model, Node, integers, ops, ov
+from kvferry.kernels.openvino.library import Model, Node, integers, ops, ov, transformations
 from kvferry.kernels.openvino.paging import Inputs
 from kvferry.kernels.operands import AttentionLayer
 
@@ -26,7 +26,7 @@ def read_export(path: Path, layers: Sequence[AttentionLayer]) -> Model:
     """An export's layers all share one block table. Here each gets its group's, so windows free their blocks."""
     try:
         model = core().read_model(path)
-        ov._offline_transformations.paged_attention_transformation(model)
+        transformations.paged_attention_transformation(model)
     except RuntimeError as error:
         raise UnfitExport(f"OpenVINO can't page its attention ({str(error).strip().splitlines()[-1]})") from None
     inputs = Inputs()

@@ -23,6 +23,7 @@ def _import_quietly() -> Any:
 
 ov = _import_quietly()
 ops = ov.opset13
+transformations = importlib.import_module("openvino._offline_transformations")
 
 Node = Any  # one output of an operation
 Model = Any

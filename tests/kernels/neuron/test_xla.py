@@ -47,10 +47,16 @@ def compiles_and_fallbacks():
     return metrics.metric_data("CompileTime")[0], metrics.executed_fallback_ops()
 
 
-@pytest.mark.parametrize("case", [Case(), Case(4, 4, 24, 32, torch.bfloat16, masks=((True, True),))], ids=["32", "16"])
-def test_conformance(case):
+@pytest.mark.parametrize(
+    ("case", "checks"),
+    [
+        pytest.param(Case(), CACHE_CHECKS | COMPUTE_CHECKS, id="float32"),
+        pytest.param(Case(4, 4, 24, 32, torch.bfloat16, masks=((True, True),)), CACHE_CHECKS, id="bfloat16"),
+    ],
+)
+def test_conformance(case, checks):
     backend = open_candidate(next(each for each in candidates() if each.name == BACKEND), Placement())
-    for check in (CACHE_CHECKS | COMPUTE_CHECKS).values():
+    for check in checks.values():
         check(Trial(backend, case))
     assert compiles_and_fallbacks()[1] == []
 

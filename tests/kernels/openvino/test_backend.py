@@ -125,7 +125,7 @@ def test_a_checkpoint_is_converted_once_and_again_if_the_cache_is_damaged(tmp_pa
 
 
 def test_the_thread_count_is_the_one_asked_for():
-    for threads in {1, min(2, len(allowed_cores()))}:
+    for threads in {1, len(allowed_cores())}:  # the second counts hyperthreads
         with load(tiny("qwen2"), threads=threads) as llm:
             assert llm.engine.executor.runner.backend.step.model.get_property("INFERENCE_NUM_THREADS") == threads
 
