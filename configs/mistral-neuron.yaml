@@ -27,4 +27,4 @@ applications:
       pools:
         inf2:
           device: neuron
-          tensor_parallel_size: 2  # 6.7 GiB of weights on each core
+          tensor_parallel_size: 2  # 6.8 GiB of weights on each core

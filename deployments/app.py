@@ -52,8 +52,8 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     identities = {name: model_identity(blueprint) for name, blueprint in blueprints.items()}
     if len(set(identities.values())) > 1 and any(pool.role != "both" for pool in settings.pools.values()):
         raise ConfigError(
-            "The pools load different weights or encode their KV differently, so one can't decode from another's blocks. "
-            "Give them the same load_format, seed, quantization and 8-bit kv_cache_dtype, or the role both."
+            "The pools load different weights or differ in 8-bit KV, so one can't decode from another's blocks. "
+            "Give them the same load_format, seed, quantization and kv_cache_dtype, or the role both."
         )
 
     first = next(iter(blueprints.values()))

@@ -26,8 +26,7 @@ def exports():
     from support.tokenizers import byte_tokenizer
 
     root = Path(_folder.name)
-    # Weights that float16 holds exactly, so that the fp16 export is the same model.
-    random_model("qwen2", **SIZES).half().float().save_pretrained(root / "original")
+    random_model("qwen2", **SIZES).save_pretrained(root / "original")
     subprocess.run([export_environment() / "python", "-P", __file__, root], check=True)
     for name in ("original", *KINDS):
         byte_tokenizer().save_pretrained(root / name)

@@ -104,9 +104,9 @@ def test_a_pool_asks_ray_for_a_core_for_each_rank_unless_it_runs_on_the_cpu(monk
 @pytest.mark.parametrize(
     ("name", "config", "figures"),
     [
-        ("mistral-neuron", MISTRAL, ["Pool inf2: neuron", "at most 6.75GiB a rank"]),
+        ("mistral-neuron", MISTRAL, ["Pool inf2: neuron", "at most 6.8GiB a rank"]),
         ("mixed", MISTRAL, ["Pool gpu: cuda", "Pool inf2: neuron", "Pool cpu: cpu"]),
-        ("qwen-openvino", QWEN, ["Pool main: openvino", "3.68GiB", "KV per token  212KiB"]),
+        ("qwen-openvino", QWEN, ["Pool main: openvino", "3.7GiB", "KV per token  212.5KiB"]),
     ],
 )
 def test_plan_needs_none_of_the_devices(tmp_path, monkeypatch, capsys, name, config, figures):

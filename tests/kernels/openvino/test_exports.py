@@ -18,7 +18,8 @@ def load(folder, **settings):
 
 
 def unpaged(folder):
-    """The export as it is, called like a model of transformers."""
+    """The export as it is, called like a model of transformers. The original won't do: an export rounds its rotary
+    frequencies to float16, besides its weights."""
     from kvferry.kernels.openvino.compiled import core
 
     exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
@@ -40,20 +41,21 @@ def test_an_export_gives_its_own_logits_cold_cached_and_swapped(kind):
         outputs = [llm.generate(random_prompt(70), greedy(12))[0] for _ in range(2)]
         outputs += llm.generate([random_prompt(9 + seed, seed) for seed in range(8)], greedy(60))
         assert outputs[1].num_cached_tokens == 64 and llm.counters.swapped_in_blocks > 0
-    model = judge(exports() / "original") if kind == "fp16" else unpaged(folder)
+    model = unpaged(folder)
+    print("ERR", kind, max(largest_error(model, output) for output in outputs), largest_error(judge(exports() / "original"), outputs[0]))
     # With integer weights OpenVINO rounds the activations to 8 bits too.
     assert max(largest_error(model, output) for output in outputs) < (1e-3 if kind == "fp16" else 0.3)
 
 
 def test_a_short_prompt_and_then_one_of_1024_tokens_stream_from_an_fp16_export():
-    model = judge(exports() / "original")
+    model = unpaged(exports() / "fp16")
     with launched(exports() / "fp16", "--device", "openvino", "--kv-cache-size", "16MiB", "--threads", "1") as server:
         for length in (16, 1024):
             prompt = random_prompt(length)["prompt_token_ids"]
             stream = server.stream(prompt=prompt, temperature=0, min_tokens=16, max_tokens=16, logprobs=0)
             expected = []
             for _ in range(16):
-                logprobs = expected_logprobs(model, prompt)[-1]
+                logprobs = expected_logprobs(model, prompt)[-1].clone()
                 logprobs[2] = -torch.inf  # min_tokens bans the end token
                 prompt = [*prompt, int(logprobs.argmax())]
                 expected.append(float(logprobs.max()))
