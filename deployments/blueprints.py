@@ -8,7 +8,7 @@ from kvferry.cluster.config import AppSettings
 from kvferry.deployments.openai.api import ServedModel
 from kvferry.deployments.text_work import TextSpec
 from kvferry.engine.errors import ConfigError
-from kvferry.engine.execution.sizing import CPU_KV_BYTES, size_cache
+from kvferry.engine.execution.sizing import size_cache, usual_host_kv
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.source import ModelSource
 from kvferry.engine.request import Limits
@@ -46,7 +46,8 @@ def pool_blueprints(settings: AppSettings, devices: Mapping[str, str]) -> dict[s
         try:
             blueprint = Blueprint.of(settings.model, pool.engine.model_copy(update={"device": devices[name]}))
             # A GPU's memory is known only to its replica, which refuses to start if the context doesn't fit.
-            contexts.append(size_cache(blueprint, CPU_KV_BYTES if blueprint.in_host_memory else UNLIMITED)[1])
+            kv_bytes = usual_host_kv(blueprint) if blueprint.in_host_memory else UNLIMITED
+            contexts.append(size_cache(blueprint, kv_bytes)[1])
         except ConfigError as error:
             raise ConfigError(f"Pool '{name}': {error}" if len(settings.pools) > 1 else str(error)) from None
         blueprints[name] = blueprint

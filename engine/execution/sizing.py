@@ -8,12 +8,18 @@ from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.sizes import GIB, format_size
 from kvferry.kernels.contract import MemoryUse
+from kvferry.kernels.registry import XLA_CPU
 
 CPU_KV_BYTES = 4 * GIB
+XLA_CPU_KV_BYTES = GIB // 8  # it is allocated whole, and in 16 bits each step converts all of it
 HEAD_ROWS = 64  # rows whose logits are held at once
 GPU_RESERVE = GIB // 4  # left free whatever the settings: for swap's stages, and kernels that load later
 
 logger = logging.getLogger(__name__)
+
+
+def usual_host_kv(blueprint: Blueprint) -> int:
+    return XLA_CPU_KV_BYTES if blueprint.settings.attention_backend == XLA_CPU else CPU_KV_BYTES
 
 
 def kv_memory(blueprint: Blueprint, memory: int, measured: MemoryUse | None = None) -> int:
@@ -48,7 +54,7 @@ def kv_memory(blueprint: Blueprint, memory: int, measured: MemoryUse | None = No
             f"{blueprint.device} memory. Lower {'kv_cache_size' if settings.kv_cache_size else 'num_kv_blocks'}."
         )
     # A CPU shares its memory with everything else on the host.
-    return min(CPU_KV_BYTES, left // 2) if blueprint.in_host_memory else left
+    return min(usual_host_kv(blueprint), left // 2) if blueprint.in_host_memory else left
 
 
 def size_cache(blueprint: Blueprint, default_bytes: int, quiet: bool = False) -> tuple[CacheLayout, int]:

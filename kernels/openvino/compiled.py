@@ -12,6 +12,8 @@ from kvferry.kernels.openvino.paging import KINDS, describe_heads, values_of
 from kvferry.kernels.openvino.store import OpenVinoStore
 from kvferry.kernels.operands import Batch
 
+ACTIVATION_GROUP = 32  # beside integer weights, this many inputs share a scale as they are rounded to 8 bits
+
 
 @cache
 def core() -> Any:
@@ -24,6 +26,7 @@ class Compiled:
     def __init__(self, model: Model, threads: int | None, store: OpenVinoStore | None = None) -> None:
         properties = {
             "INFERENCE_PRECISION_HINT": ov.Type.f32,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": ACTIVATION_GROUP,
             "NUM_STREAMS": 1,
             "INFERENCE_NUM_THREADS": threads or usable_cores(),
             "ENABLE_CPU_PINNING": False,  # or all replicas on a host would take the same cores

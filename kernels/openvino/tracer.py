@@ -135,9 +135,9 @@ class Tracer(ReferenceBackend):
             rows = slice(part * matrix.outputs, (part + 1) * matrix.outputs)
             node = ov.op.Constant(shared(matrix.weight[rows]), shared_memory=True)
             node = node if matrix.dtype == torch.float32 else ops.convert(node, ov.Type.f32)
-            self._made[key] = (
-                ops.multiply(node, matrix.scales[rows].numpy()) if isinstance(matrix, Int8Matrix) else node
-            )
+            if isinstance(matrix, Int8Matrix):
+                node = ops.multiply(node, matrix.scales[rows].numpy())
+            self._made[key] = node
         return self._made[key]
 
     def _rotate(self, x: Node, table: Tensor) -> Node:
@@ -145,12 +145,9 @@ class Tracer(ReferenceBackend):
         half = table.shape[2]
         for n in range(2):
             if (id(table), n) not in self._made:
-                angles = ops.gather(
-                    ops.constant(table[:, n].contiguous().numpy()), self.inputs.get("positions"), np.int32(0)
-                )
-                self._made[id(table), n] = ops.reshape(
-                    ops.concat([angles, angles], 1), integers(-1, 1, 1, 2 * half), False
-                )
+                every = ops.constant(table[:, n].contiguous().numpy())
+                own = ops.gather(every, self.inputs.get("positions"), np.int32(0))
+                self._made[id(table), n] = ops.reshape(ops.concat([own, own], 1), integers(-1, 1, 1, 2 * half), False)
         low, high = ops.variadic_split(x, np.int64(3), np.array([half, half], np.int64)).outputs()
         turned = ops.concat([ops.multiply(high, np.float32(-1)), low], -1)
         return ops.add(ops.multiply(x, self._made[id(table), 0]), ops.multiply(turned, self._made[id(table), 1]))

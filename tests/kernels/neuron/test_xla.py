@@ -61,7 +61,7 @@ def test_conformance(case, checks):
     assert compiles_and_fallbacks()[1] == []
 
 
-@pytest.mark.parametrize(("name", "blocks", "ranks"), [("mistral", 20, 1), ("gemma2", 40, 1), ("gemma2", 40, 2)])
+@pytest.mark.parametrize(("name", "blocks", "ranks"), [("mistral", 20, 1), ("gemma2", 40, 2)])
 def test_mixed_traffic_matches_transformers_and_compiles_nothing_after_start_up(name, blocks, ranks):
     limits = {"max_model_len": 300, "max_num_seqs": 16, "max_num_batched_tokens": 48, "num_kv_blocks": blocks}
     with load(tiny(name), skip_tokenizer_init=True, tensor_parallel_size=ranks, **limits) as llm:

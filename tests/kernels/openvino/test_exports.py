@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from kvferry.engine import LLM, ConfigError
+from kvferry.kernels.openvino import compiled
 from support.exports import exports
 from support.models import expected_logprobs, greedy, judge, largest_error, random_prompt
 from support.servers import launched
@@ -20,31 +21,28 @@ def load(folder, **settings):
 def unpaged(folder):
     """The export as it is, called like a model of transformers. The original won't do: an export rounds its rotary
     frequencies to float16, besides its weights."""
-    from kvferry.kernels.openvino.compiled import core
-
     exact = {"INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-    compiled = core().compile_model(folder / "openvino_model.xml", "CPU", exact)
+    model = compiled.core().compile_model(folder / "openvino_model.xml", "CPU", exact)
 
     def run(tokens):
         ids = tokens.numpy()
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
-        logits = compiled.create_infer_request().infer(inputs | {"beam_idx": np.zeros(1, np.int32)})[0]
+        logits = model.create_infer_request().infer(inputs | {"beam_idx": np.zeros(1, np.int32)})[0]
         return type("Output", (), {"logits": torch.from_numpy(logits)})
 
     return run
 
 
 @pytest.mark.parametrize("kind", ["fp16", "int8", "int4"])
-def test_an_export_gives_its_own_logits_cold_cached_and_swapped(kind):
+def test_an_export_gives_its_own_logits_cold_cached_and_swapped(kind, monkeypatch):
+    monkeypatch.setattr(compiled, "ACTIVATION_GROUP", 0)  # that rounding would hide a small error
     folder = exports() / kind
     with load(folder, kv_cache_size=None, num_kv_blocks=10, max_model_len=128) as llm:
         outputs = [llm.generate(random_prompt(70), greedy(12))[0] for _ in range(2)]
         outputs += llm.generate([random_prompt(9 + seed, seed) for seed in range(8)], greedy(60))
         assert outputs[1].num_cached_tokens == 64 and llm.counters.swapped_in_blocks > 0
     model = unpaged(folder)
-    print("ERR", kind, max(largest_error(model, output) for output in outputs), largest_error(judge(exports() / "original"), outputs[0]))
-    # With integer weights OpenVINO rounds the activations to 8 bits too.
-    assert max(largest_error(model, output) for output in outputs) < (1e-3 if kind == "fp16" else 0.3)
+    assert max(largest_error(model, output) for output in outputs) < 1e-3
 
 
 def test_a_short_prompt_and_then_one_of_1024_tokens_stream_from_an_fp16_export():
