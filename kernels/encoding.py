@@ -13,10 +13,8 @@ def recoded(data: Tensor, dtype: torch.dtype) -> Tensor:
     if data.dtype == dtype:
         return data
     if data.dtype == torch.uint8:
-        scale, zero = (
-            data[..., :U8_HEADER].clone(memory_format=torch.contiguous_format).view(torch.float32).split(1, -1)
-        )
-        return ((data[..., U8_HEADER:] - zero) * scale).to(dtype)
+        header = data[..., :U8_HEADER].clone(memory_format=torch.contiguous_format).view(torch.float32)
+        return ((data[..., U8_HEADER:] - header[..., 1:]) * header[..., :1]).to(dtype)
     if dtype != torch.uint8:
         return data.to(dtype)
     lowest, highest = data.float().aminmax(dim=-1, keepdim=True)

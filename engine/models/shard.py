@@ -34,7 +34,8 @@ class Shard:
             kv_head, team = next((kv_head, team) for kv_head, team in enumerate(teams) if rank in team)
             kv_heads = range(kv_head, kv_head + 1)
             heads = _share(range(kv_head * group, (kv_head + 1) * group), rank - team.start, len(team))
-        return cls(rank, heads, kv_heads, *(_share(range(n), rank, ranks) for n in (spec.mlp_size, spec.vocab_size)))
+        mlp, vocabulary = (_share(range(n), rank, ranks) for n in (spec.mlp_size, spec.vocab_size))
+        return cls(rank, heads, kv_heads, mlp, vocabulary)
 
 
 def evened(shards: list[Shard], spec: ModelSpec) -> list[Shard]:

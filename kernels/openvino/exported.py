@@ -34,7 +34,8 @@ def read_export(path: Path, layers: Sequence[AttentionLayer]) -> Model:
     if len(attentions) != len(layers):
         raise UnfitExport(f"its graph has {len(attentions)} attention layers, and its config.json {len(layers)}")
     for node, layer in zip(attentions, layers, strict=True):
-        _redirect(node.output(0), inputs.attend(*node.input_values()[:3], layer))
+        queries, keys, values, *_ = node.input_values()
+        _redirect(node.output(0), inputs.attend(queries, keys, values, layer))
     for old in model.get_parameters():
         if name := OUR_NAMES.get(old.friendly_name):
             new = inputs.get(name, shape=() if name == "longest" else (-1,))

@@ -51,7 +51,7 @@ class _Attention(AttentionKernel):
         self._inputs = inputs
 
     def __call__(self, queries: Any, store: KVStore, layer: AttentionLayer, batch: Batch) -> Any:
-        return Value(self._inputs.attend(*queries, layer))
+        return Value(self._inputs.attend(queries.node, queries.keys, queries.values, layer))
 
 
 class Tracer(ReferenceBackend):

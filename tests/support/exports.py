@@ -1,4 +1,4 @@
-"""Exports of a tiny Qwen2 by optimum-intel, which runs this file in an environment of its own."""
+"""Exports of a tiny Qwen2. As a program, in the environment of optimum-intel, this file makes them."""
 
 import functools
 import subprocess
