@@ -67,7 +67,6 @@ def test_smollm2_matches_transformers_and_stays_close_in_8_bits():
             assert largest_error(model, output) < 1e-3
     with load(SMOLLM, quantization="int8", kv_cache_dtype="u8", skip_tokenizer_init=False) as llm:
         outputs = llm.generate(prompts, greedy(24))
-    print("ERR", max(largest_error(model, output) for output in outputs))
     assert outputs[0].outputs[0].text.startswith(" Paris")
     assert 1e-3 < max(largest_error(model, output) for output in outputs) < 1.5
 
@@ -80,7 +79,6 @@ def test_a_u8_cache_is_swapped_and_shipped_without_loss():
         load(tiny("qwen2"), kv_cache_dtype="u8", num_kv_blocks=40, block_size=64) as roomy,
     ):
         outputs = traffic(cramped)
-        print("ERR", max(largest_error(judge(tiny("qwen2")), output) for output in outputs))
         assert 1e-3 < max(largest_error(judge(tiny("qwen2")), output) for output in outputs) < 0.15
 
         source, target = cramped.engine, roomy.engine
