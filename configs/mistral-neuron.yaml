@@ -1,6 +1,7 @@
 # Mistral-7B on the two NeuronCores of an Inferentia2 chip (inf2.xlarge or larger). See docs/neuron.md.
 # The model is gated: accept its licence on Hugging Face, and set HF_TOKEN.
 http_options: {host: 127.0.0.1, port: 8000}
+grpc_options: {port: 9000, grpc_servicer_functions: [kvferry.deployments.grpc.service.add_to_server]}
 
 # Serve's fast path: without it a streamed token costs several times the CPU.
 controller_options:

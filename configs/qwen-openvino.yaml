@@ -1,5 +1,6 @@
 # Qwen1.5-4B on a CPU through OpenVINO: pip install '.[openvino]'. See docs/openvino.md.
 http_options: {host: 127.0.0.1, port: 8000}
+grpc_options: {port: 9000, grpc_servicer_functions: [kvferry.deployments.grpc.service.add_to_server]}
 
 # Serve's fast path: without it a streamed token costs several times the CPU.
 controller_options:

@@ -65,7 +65,7 @@ def run_batch(source: Path, target: Path, settings: AppSettings) -> int:
 class Batch:
     def __init__(self, settings: AppSettings, output: BinaryIO, progress: Any) -> None:
         pool = next(iter(settings.pools.values()))
-        self._llm = LLM(settings.model, **pool.engine.model_dump())
+        self._llm = LLM(settings.model, **pool.engine.model_dump(exclude_unset=True))
         model, text_spec = describe_model(settings, self._llm.blueprint, self._llm.max_model_len)
         text = TextWork(text_spec)
 

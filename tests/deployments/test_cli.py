@@ -47,7 +47,7 @@ def test_plan_says_when_a_model_does_not_fit(gemma, capsys):
 
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
 def test_each_config_passes_our_schema_and_rays_however_it_was_saved(path, tmp_path):
-    ServeDeploySchema.model_validate(yaml.safe_load(path.read_text()))
+    assert ServeDeploySchema.model_validate(yaml.safe_load(path.read_text())).grpc_options.grpc_servicer_functions
     windows = tmp_path / "saved.yaml"
     windows.write_bytes(b"\xef\xbb\xbf\r\n" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert ServeFile.of(str(windows)) == ServeFile.of(str(path))

@@ -11,7 +11,6 @@ from kvferry.cluster.config import AppSettings
 from kvferry.cluster.inventory import frontend_options, placement_options
 from kvferry.deployments.app import DRAIN_SECONDS
 from kvferry.deployments.serve_file import ServeFile
-from kvferry.engine.settings import EngineSettings
 from support.chart import EVERYTHING, EXAMPLES, needs, render
 
 pytestmark = needs("helm")
@@ -31,8 +30,6 @@ RELEASES = {name: (name, None) for name in EXAMPLES} | {"alike": (None, ALIKE), 
 
 @pytest.fixture(params=RELEASES)
 def release(request):
-    if request.param == "mixed" and "neuron" not in str(EngineSettings.model_fields["device"].annotation):
-        pytest.skip("The engine has no device `neuron` yet")
     return render(*RELEASES[request.param])
 
 

@@ -198,7 +198,7 @@ def test_disconnects_free_their_blocks(server):
         body = json.dumps(ENDLESS | {"stream": number % 2 == 0}).encode()
         await asyncio.sleep(number * 0.005)
         _, writer = await asyncio.open_connection("127.0.0.1", httpx.URL(server.url).port)
-        head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\nContent-Type: application/json\r\n"
+        head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\n"
         writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
         await asyncio.sleep(random.Random(number).uniform(0, 0.05))
         writer.close()
