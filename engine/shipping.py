@@ -29,9 +29,8 @@ class Shipping:
         if not place:
             return []
         parts = self._executor.call("export", list(place))
-        blocks = torch.from_numpy(np.concatenate([parts[rank] for rank in self._owners], axis=4)).view(
-            self._shape.dtype
-        )
+        whole = parts[0] if len(parts) == 1 else np.concatenate([parts[rank] for rank in self._owners], axis=4)
+        blocks = torch.from_numpy(whole).view(self._shape.dtype)
         return [
             Unit(self.identity, key, group, blocks[place[block]].narrow(2, offset * KEY_TOKENS, KEY_TOKENS))
             for group, key, block, offset in wanted

@@ -1,11 +1,11 @@
 """The form in which KV leaves a replica: units of 16 tokens, free of device, layout, block size and TP size."""
 
-import hashlib
 import math
 import struct
 from dataclasses import dataclass, replace
 
 import torch
+import xxhash
 from torch import Tensor
 
 from kvferry.kernels.encoding import recoded
@@ -16,7 +16,7 @@ MAGIC = b"KVFU"
 ENCODINGS = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8)
 # magic, version, encoding, valid tokens, model identity, prefix key, layer group, layers, KV heads, head size
 HEADER = struct.Struct("<4sHBB32s32sHHHH")
-CHECKSUM_BYTES = 32
+CHECKSUM_BYTES = 16  # XXH3: it guards against damage, and SHA-256 would take as long as the transfer
 NO_KEY = bytes(32)
 
 
@@ -50,23 +50,24 @@ class Unit:
     def to_bytes(self) -> bytes:
         layers, _, tokens, heads, dim = self.data.shape
         encoding = ENCODINGS.index(self.data.dtype)
-        body = HEADER.pack(
+        header = HEADER.pack(
             MAGIC, FORMAT_VERSION, encoding, tokens, self.model, self.key, self.group, layers, heads, dim
         )
-        for tensor in (self.data, self.scales):
-            if tensor is not None:
-                body += tensor.contiguous().view(torch.uint8).numpy().tobytes()
-        return body + hashlib.sha256(body).digest()
+        tensors = [each.contiguous().view(torch.uint8).numpy() for each in (self.data, self.scales) if each is not None]
+        parts, checksum = [memoryview(header), *(each.data for each in tensors)], xxhash.xxh3_128()
+        for part in parts:
+            checksum.update(part)
+        return b"".join([*parts, checksum.digest()])
 
     @classmethod
     def from_bytes(cls, raw: bytes, model: bytes) -> "Unit":
-        body, checksum = raw[:-CHECKSUM_BYTES], raw[-CHECKSUM_BYTES:]
-        if len(body) < HEADER.size or not body.startswith(MAGIC):
+        body, checksum = memoryview(raw)[:-CHECKSUM_BYTES], raw[-CHECKSUM_BYTES:]
+        if len(body) < HEADER.size or not raw.startswith(MAGIC):
             raise BadUnit("This is not a KV unit.")
         _, version, encoding, tokens, owner, key, group, layers, heads, dim = HEADER.unpack_from(body)
         if version != FORMAT_VERSION:
             raise BadUnit(f"The KV unit has format version {version}, but this kvferry reads {FORMAT_VERSION}.")
-        if hashlib.sha256(body).digest() != checksum:
+        if xxhash.xxh3_128_digest(body) != checksum:
             raise BadUnit("The KV unit fails its checksum: it is damaged or cut short.")
         if owner != model:
             raise BadUnit("The KV unit belongs to another model.")

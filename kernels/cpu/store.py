@@ -1,10 +1,11 @@
 """The CPU's KV store, and how generated code finds its way in it."""
 
 import math
-from collections.abc import Sequence
-from typing import Generic, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, NamedTuple
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvferry.kernels.contract import KVStore
@@ -53,12 +54,22 @@ class CpuStore(KVStore):
         raw[:, :, :, list(targets)] = raw[:, :, :, list(sources)]
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
-        return torch.stack([self._keys[list(blocks)], self._values[list(blocks)]], dim=2).flatten(3, 4)
+        result = torch.empty(len(blocks), *self.shape.portable, dtype=self.shape.dtype)
+        for ours, theirs in self._pairs(blocks, result):
+            theirs[...] = ours
+        return result
 
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
-        keys, values = data.to(self.shape.dtype).unflatten(3, (-1, UNIT)).unbind(2)
-        self._keys[list(blocks)] = keys
-        self._values[list(blocks)] = values
+        for ours, theirs in self._pairs(blocks, data.to(self.shape.dtype)):
+            ours[...] = theirs
+
+    def _pairs(self, blocks: Sequence[int], portable: Tensor) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
+        """Matching views, a block at a time so that its keys are transposed in the processor's cache."""
+        bits = torch.int32 if self.shape.dtype == torch.float32 else torch.int16
+        halves = portable.unflatten(3, (-1, UNIT)).unbind(2)
+        for stored, given in zip((self._keys, self._values), halves, strict=True):
+            ours = stored.view(bits).numpy()
+            yield from zip((ours[block] for block in blocks), given.view(bits).numpy(), strict=True)
 
     def arguments(self, layer: AttentionLayer) -> LayerArguments[Argument]:
         keys, values = self._data[layer.index]

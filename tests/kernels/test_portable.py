@@ -1,8 +1,8 @@
-import hashlib
 import struct
 
 import pytest
 import torch
+import xxhash
 
 from kvferry.kernels.portable import ENCODINGS, BadUnit, Unit
 
@@ -32,7 +32,7 @@ def test_import_converts_the_encoding(encoding):
 def test_format_version_1_is_as_documented():
     header = b"KVFU" + struct.pack("<HBB", 1, 0, 1) + MODEL + KEY + struct.pack("<4H", 5, 1, 1, 2)
     body = header + struct.pack("<4f", 1, 2, 3, 4)
-    stored = body + hashlib.sha256(body).digest()
+    stored = body + xxhash.xxh3_128_digest(body)
     read = Unit.from_bytes(stored, MODEL)
     assert (read.group, read.data.tolist()) == (5, [[[[[1, 2]]], [[[3, 4]]]]])
     assert read.to_bytes() == stored

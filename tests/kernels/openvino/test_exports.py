@@ -7,7 +7,7 @@ import torch
 from kvferry.engine import LLM, ConfigError
 from kvferry.kernels.openvino import compiled
 from support.exports import exports
-from support.models import expected_logprobs, greedy, judge, largest_error, random_prompt
+from support.models import expected_logprobs, greedy, largest_error, random_prompt
 from support.servers import launched
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # the first test may install optimum-intel
