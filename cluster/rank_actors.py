@@ -11,8 +11,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from kvferry.cluster.inventory import NEURON_CORES
 from kvferry.engine.errors import ConfigError, EngineFailure
 from kvferry.engine.execution.executor import Executor
-from kvferry.engine.execution.ranks import Rank, free_port, meeting
+from kvferry.engine.execution.ranks import Rank, meeting
 from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.ports import free_port
 
 PING_SECONDS = 10
 

@@ -73,7 +73,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
             **scaling_options(pool),
             **placement_options(pool, devices[name]),
         ).bind(spec)
-    front = frontend_options(settings.frontend_resources) | {"num_replicas": settings.frontend_replicas}
+    front: dict[str, Any] = frontend_options(settings.frontend_resources) | {"num_replicas": settings.frontend_replicas}
     tokenizer = _deployment(TokenizerDeployment, "Tokenizer", **front).bind(text)
     detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", **front).bind(text, engines)
     gateway = GatewaySpec(model, frozenset(identities.values()), manager)

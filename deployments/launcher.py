@@ -17,6 +17,7 @@ from kvferry.cluster.config import AppSettings
 from kvferry.deployments import local_ray
 from kvferry.deployments.serve_file import GRPC_SERVICER, ServeFile
 from kvferry.engine.errors import ConfigError
+from kvferry.engine.ports import free_port
 
 OBJECT_STORE_BYTES = 256 << 20  # blocks travel outside it
 PARTING_SECONDS = 15
@@ -91,7 +92,9 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int, grpc_po
 def _free_port(host: str, port: int, flag: str) -> int:
     """0 asks for any. HAProxy would share a busy port with whatever has it."""
     try:
-        with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        with socket.create_server(
+            (host, port or free_port()), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        ) as probe:
             return int(probe.getsockname()[1])
     except (OSError, OverflowError) as error:
         raise ConfigError(f"Can't listen on {host}:{port} ({error}). Choose another {flag} or --host.") from None

@@ -2,10 +2,10 @@
 
 import os
 import site
-import socket
 import sys
-from contextlib import ExitStack
 from pathlib import Path
+
+from kvferry.engine.ports import free_port
 
 # Without these a streamed token costs several times the CPU.
 FAST_SERVE = {
@@ -19,9 +19,7 @@ def isolation(folder: Path) -> dict[str, str]:
     """`folder` must be private, and have a short path: it holds sockets."""
     # With this file in its home, Ray doesn't ask cloud metadata addresses where it runs.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(4)]
-        stats_port, metrics_port, http_port, grpc_port = (str(probe.getsockname()[1]) for probe in probes)
+    stats_port, metrics_port, http_port, grpc_port = (str(free_port()) for _ in range(4))
     return {
         "HOME": str(folder),
         # What would have been found through the real home.

@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic.json_schema import models_json_schema
+from starlette.types import Receive, Scope, Send
 
 from kvferry.deployments.dispatcher import Events
 from kvferry.deployments.gateway import Gateway
@@ -32,6 +33,17 @@ from kvferry.deployments.refusals import describe
 from kvferry.engine.errors import InvalidRequest
 
 BODIES = (CompletionBody, ChatBody, EmbeddingBody, TokenizeBody, DetokenizeBody)
+
+
+class EventStream(StreamingResponse):
+    def __init__(self, batches: Events, reply: ChoiceReply, options: StreamOptions) -> None:
+        events = _server_events(batches, reply, options)
+        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        self._batches = batches
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._batches):  # here, since a client may hang up before the body is asked for
+            await super().__call__(scope, receive, send)
 
 
 def create_app(gateway: Gateway) -> FastAPI:
@@ -59,8 +71,7 @@ def create_app(gateway: Gateway) -> FastAPI:
         batches = await gateway.dispatcher.start(job.requests)
         if isinstance(body, GenerationBody) and body.stream:
             assert isinstance(job.reply, ChoiceReply)
-            events = _server_events(batches, job.reply, body.stream_options)
-            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+            return EventStream(batches, job.reply, body.stream_options)
         async with aclosing(batches):
             async for batch in batches:
                 for event in batch:
@@ -141,9 +152,8 @@ async def _server_events(batches: Events, reply: ChoiceReply, options: StreamOpt
         return line(reply.chunk([piece], usage=usage) if options.include_usage else reply.chunk([piece]))
 
     try:
-        async with aclosing(batches):
-            async for batch in batches:
-                yield "".join(chunk(reply.piece(event)) for event in batch)
+        async for batch in batches:
+            yield "".join(chunk(reply.piece(event)) for event in batch)
         ending = line(reply.chunk([], usage=reply.usage())) if options.include_usage else ""
     except Exception as error:  # the status has been sent
         ending = line(describe(error)[1])

@@ -1,7 +1,6 @@
 """What a tensor-parallel rank does in a process of its own, whoever started it."""
 
 import os
-import socket
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
@@ -57,9 +56,3 @@ def meeting(hosts: Sequence[str], gpus: Sequence[int], address: str, port: int) 
         ]
     finally:
         path.unlink(missing_ok=True)
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

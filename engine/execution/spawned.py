@@ -12,8 +12,9 @@ from typing import Any
 
 from kvferry.engine.errors import ConfigError, EngineFailure
 from kvferry.engine.execution.executor import Executor
-from kvferry.engine.execution.ranks import Rank, free_port, meeting
+from kvferry.engine.execution.ranks import Rank, meeting
 from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.ports import free_port
 from kvferry.kernels.devices import DeviceMissing, require_gpus, require_neuron_cores
 
 

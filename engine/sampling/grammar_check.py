@@ -52,10 +52,15 @@ class GrammarCheck:
         with theirs:
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
             process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
-        weakref.finalize(self, lambda: (process.kill(), process.wait()))
+        weakref.finalize(self, _stop, process)
         child = Connection(ours.detach())
         child.send(self._grammars.arguments)
         return child
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    process.kill()
+    process.wait()
 
 
 def _serve(parent: Connection) -> None:

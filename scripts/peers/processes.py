@@ -6,7 +6,6 @@ import json
 import os
 import shlex
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -16,6 +15,7 @@ from pathlib import Path
 
 from kvferry.deployments.bench.report import Figures
 from kvferry.deployments.bench.workloads import BenchError, Workload
+from kvferry.engine.ports import free_port
 from peers.builds import CACHE, Command
 
 HOST = "127.0.0.1"
@@ -39,12 +39,6 @@ def bench_round(workloads: list[Workload], *flags: str) -> dict[str, Figures]:
     printed = output_of([KVFERRY, "bench", "--json", "--rounds", "1", *flags, "--workloads", *names])
     figures: dict[str, Figures] = json.loads(printed)["workloads"]
     return figures
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((HOST, 0))
-        return int(probe.getsockname()[1])
 
 
 @contextlib.contextmanager

@@ -9,7 +9,8 @@ from kvferry.deployments.bench.command import DEFAULT_MODEL
 from kvferry.deployments.bench.served import ServedTarget
 from kvferry.deployments.bench.workloads import Completion, Generate, measure, select_workloads
 from kvferry.deployments.client import AsyncClient
-from peers.processes import HOST, free_port
+from kvferry.engine.ports import free_port
+from peers.processes import HOST
 from trials.servers import served
 
 ROUNDS = 5

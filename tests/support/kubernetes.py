@@ -9,7 +9,7 @@ import subprocess
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from peers.processes import free_port
+from kvferry.engine.ports import free_port
 from support.chart import helm
 from support.servers import Process
 

@@ -11,7 +11,7 @@ import httpx
 from huggingface_hub import constants
 
 from kvferry.deployments import local_ray
-from peers.processes import free_port
+from kvferry.engine.ports import free_port
 from support.servers import Process
 
 HOST = "127.0.0.1"

@@ -13,7 +13,7 @@ import psutil
 import yaml
 
 from kvferry.deployments import local_ray
-from peers.processes import free_port
+from kvferry.engine.ports import free_port
 from trials.client import Client, wait_for
 from trials.servers import replica_pids
 
