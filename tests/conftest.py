@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 
@@ -12,3 +14,12 @@ def ray():
     """A cluster of two nodes, with the custom resources `first` and `second`, and one `rank` on each."""
     with ray_cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def untouched_logger():
+    """A command that runs in this process sets up logging, which the next test must not inherit."""
+    yield
+    logger = logging.getLogger("kvferry")
+    logger.handlers, logger.propagate = [], True
+    logger.setLevel(logging.NOTSET)

@@ -10,6 +10,8 @@ from support.models import random_prompt, tiny_chat_model
 from support.servers import faulty_config
 from trials.client import wait_for
 
+pytestmark = pytest.mark.slow
+
 BODIES = [
     {"prompt": random_prompt(20 + 30 * seed, seed)["prompt_token_ids"], "seed": seed, "n": 1 + seed % 2}
     | {"max_tokens": 200, "ignore_eos": True, "logprobs": 0, "frequency_penalty": 0.3, "stop": ["never seen"]}
@@ -117,7 +119,6 @@ def test_a_step_that_never_returns_gets_its_replica_replaced(server):
     wait_for(lambda: len(old & {replica["id"] for replica in server.cluster()["replicas"]}) == 1, "it to be replaced")
 
 
-@pytest.mark.slow
 def test_with_every_replica_killed_streams_wait_for_a_replacement(server, expected):
     def kill_all():
         kill(*(replica["pid"] for replica in server.serving()))
@@ -126,7 +127,6 @@ def test_with_every_replica_killed_streams_wait_for_a_replacement(server, expect
     assert disturb(server, expected, kill_all)["resumes"] >= len(BODIES)
 
 
-@pytest.mark.slow
 def test_a_request_that_kills_replicas_fails_alone(server, expected):
     poison = []
     disturb(server, expected, lambda: poison.append(server.stream(prompt=KILLS)))
