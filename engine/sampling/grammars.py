@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 # Free whitespace would let a model pad for ever.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 PLAIN_KEYWORDS = {"$defs", "$id", "$schema", "definitions", "description", "properties", "required", "title", "type"}
+_YEAR, _FOURTH = "(000[1-9]|00[1-9].|0[1-9]..|[1-9]...)", "(0[48]|[2468][048]|[13579][26])"
+REAL_DATE = f"^({_YEAR}-(0[^2]|1|02-[01]|02-2[0-8])|(..{_FOURTH}|{_FOURTH}00)-02-29)"
 
 
 def literal(text: str) -> str:
@@ -24,7 +26,13 @@ def literal(text: str) -> str:
 
 
 def json_value(schema: dict[str, Any]) -> str:
-    return f"%json {json.dumps(_closed(schema) | {'x-guidance': JSON_STYLE})}"
+    schema = json.loads(json.dumps(_closed(schema)), object_hook=_with_real_dates)
+    return f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE})}"
+
+
+def _with_real_dates(schema: dict[str, Any]) -> dict[str, Any]:
+    """llguidance lets the year 0 through, and 29 February in any year."""
+    return {"pattern": REAL_DATE} | schema if schema.get("format") in ("date", "date-time") else schema
 
 
 def _closed(schema: dict[str, Any]) -> dict[str, Any]:

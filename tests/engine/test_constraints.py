@@ -6,7 +6,7 @@ import pytest
 
 from kvferry.engine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
 from kvferry.engine.request import Request
-from kvferry.engine.sampling.grammars import Grammars
+from kvferry.engine.sampling.grammars import Grammars, json_value
 from kvferry.engine.text.tools import FORMATS, CallParser, ToolUse, call_grammar
 from support.models import SMOLLM, tiny_chat_model
 from support.schemas import SCHEMAS
@@ -110,3 +110,14 @@ def test_required_calls_follow_their_schemas_in_every_format(llm, name, parallel
 def test_an_opener_that_is_a_special_token_is_asked_for_by_its_id(llm):
     grammars = Grammars.of(llm.blueprint.source, llm.limits)
     assert (grammars.marker("<s>"), grammars.marker("<tool_call>")) == ("<[1]>", '"<tool_call>"')
+
+
+@pytest.mark.parametrize(
+    ("year", "day", "is_real"),
+    [("0000", "01", False), ("1900", "29", False), ("2000", "29", True), ("2024", "29", True), ("0001", "28", True)],
+)
+def test_only_real_dates_are_allowed(llm, year, day, is_real):
+    grammar = f"start: {json_value({'type': 'string', 'format': 'date'})}"
+    tokens = llm.tokenizer.encode(f'"{year}-02-{day}"', add_special_tokens=False)
+    request = Request("r", [1], SamplingParams(), frozenset(), {0: tokens}, grammar=grammar)
+    assert (Grammars.of(llm.blueprint.source, llm.limits).guides(request)[0].error is None) == is_real
