@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
@@ -19,8 +20,11 @@ from kvferry.deployments.serve_file import GRPC_SERVICER, ServeFile
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.ports import free_port
 
+if TYPE_CHECKING:  # Ray reads its environment as it is imported
+    from ray.serve import Application
+
 OBJECT_STORE_BYTES = 256 << 20  # blocks travel outside it
-PARTING_SECONDS = 15
+PARTING_SECONDS = 30
 
 
 def launch(file: ServeFile, host: str, port: int, grpc_port: int) -> int:
@@ -62,20 +66,14 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int, grpc_po
         http_options=file.http_options | {"host": host, "port": port}, grpc_options=grpc_options, logging_config=quiet
     )
     try:
-        serve.run(graph, name=file.name, route_prefix=file.route_prefix)
-    except RuntimeError as error:
-        app = serve.status().applications.get(file.name)
-        reasons = "\n".join([str(error), *(each.message for each in (app.deployments.values() if app else ()))]).strip()
-        causes = re.findall(r"ConfigError: (.+)", reasons)
-        raise ConfigError(causes[-1] if causes else f"The server couldn't start. {reasons}") from None
-    base = f"http://{f'[{host}]' if ':' in host else host}:{port}{file.route_prefix.rstrip('/')}"
-    print(
-        f"kvferry is serving {settings.served_model_name} at {base}/v1, and gRPC on port {grpc_port}. Ctrl-C stops it.",
-        file=sys.stderr,
-        flush=True,
-    )
-    raylets = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
-    try:
+        _deploy(graph, file)
+        base = f"http://{f'[{host}]' if ':' in host else host}:{port}{file.route_prefix.rstrip('/')}"
+        print(
+            f"kvferry is serving {settings.served_model_name} at {base}/v1, and gRPC on port {grpc_port}. Ctrl-C stops it.",
+            file=sys.stderr,
+            flush=True,
+        )
+        raylets = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
         while all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in raylets):
             time.sleep(1)
     except KeyboardInterrupt:
@@ -87,6 +85,18 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int, grpc_po
         raise
     print("kvferry: Ray has died. Its logs are in /tmp/ray/session_latest/logs.", file=sys.stderr)
     return 1
+
+
+def _deploy(graph: "Application", file: ServeFile) -> None:
+    from ray import serve
+
+    try:
+        serve.run(graph, name=file.name, route_prefix=file.route_prefix)
+    except RuntimeError as error:
+        app = serve.status().applications.get(file.name)
+        reasons = "\n".join([str(error), *(each.message for each in (app.deployments.values() if app else ()))]).strip()
+        causes = re.findall(r"ConfigError: (.+)", reasons)
+        raise ConfigError(causes[-1] if causes else f"The server couldn't start. {reasons}") from None
 
 
 def _free_port(host: str, port: int, flag: str) -> int:

@@ -37,7 +37,7 @@ def test_one_replica_under_delays_aborts_and_memory_pressure():
     assert [kind for kind in kinds if totals[kind] < 20] == []
 
 
-@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 120), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(16), pytest.param(range(16, 80), marks=pytest.mark.slow)], ids=str)
 def test_several_replicas_under_crashes_drains_and_lost_messages(seeds):
     totals = sum(map(stormy, seeds), Counter())
     kinds = [

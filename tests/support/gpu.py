@@ -60,7 +60,12 @@ class Tape(TorchDispatchMode):
 
     def replay(self):
         for function, args, kwargs, result in self.calls:
-            for old, new in zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True):
+            again = function(*args, **kwargs)
+            if (
+                getattr(function, "namespace", "") == "c10d"
+            ):  # gloo works in the background; NCCL would, in stream order
+                torch.distributed.Work.unbox(again[-1]).wait()
+            for old, new in zip(tree_leaves(result), tree_leaves(again), strict=True):
                 if torch.is_tensor(old) and old.data_ptr() != new.data_ptr():
                     old.copy_(new)
 
