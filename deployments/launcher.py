@@ -69,7 +69,8 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int, grpc_po
         _deploy(graph, file)
         base = f"http://{f'[{host}]' if ':' in host else host}:{port}{file.route_prefix.rstrip('/')}"
         print(
-            f"kvferry is serving {settings.served_model_name} at {base}/v1, and gRPC on port {grpc_port}. Ctrl-C stops it.",
+            f"kvferry is serving {settings.served_model_name} at {base}/v1, "
+            f"and gRPC on port {grpc_port}. Ctrl-C stops it.",
             file=sys.stderr,
             flush=True,
         )
