@@ -13,6 +13,7 @@ from kvferry.engine.text.tools import FormatName
 
 Role = Literal["both", "prefill", "decode"]
 SAME_IN_EVERY_POOL = ("revision", "max_model_len")  # a stream must be able to move to any pool
+CACHE_SIZES = {"kv_cache_size", "num_kv_blocks"}  # either way of sizing replaces the other
 
 
 class PoolSettings(Settings):
@@ -156,6 +157,6 @@ def _fold(name: str, pool: Any, shared: dict[str, Any]) -> Any:
             raise ValueError(f"pools.{name}: There is no setting '{key}'. {suggestion(str(key), known)}")
     own = {key: value for key, value in pool.items() if key in own_keys}
     engine = {key: value for key, value in pool.items() if key not in own_keys}
-    if engine.keys() & (sizes := {"kv_cache_size", "num_kv_blocks"}):  # either way of sizing replaces the other
-        shared = {key: value for key, value in shared.items() if key not in sizes}
+    if engine.keys() & CACHE_SIZES:
+        shared = {key: value for key, value in shared.items() if key not in CACHE_SIZES}
     return {"max_replicas": own.get("min_replicas") or 1} | own | {"engine": shared | engine}

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from kvferry.cluster.config import CACHE_SIZES
 from kvferry.engine.errors import ConfigError
 
 IMPORT_PATH = "kvferry.deployments.app:build"
@@ -71,8 +72,7 @@ class ServeFile:
             isinstance(p or {}, dict) for p in pools.values()
         ):
             return  # validation will say what is wrong
-        sizes = {"kv_cache_size", "num_kv_blocks"}
-        replaced = engine.keys() | (sizes if engine.keys() & sizes else set())
+        replaced = engine.keys() | (CACHE_SIZES if engine.keys() & CACHE_SIZES else set())
 
         def without(given: dict[str, Any] | None) -> dict[str, Any]:
             return {key: value for key, value in (given or {}).items() if key not in replaced}

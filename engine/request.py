@@ -64,6 +64,11 @@ class Limits:
     max_model_len: int
     eos_ids: frozenset[int]
 
+    @property
+    def end_tokens(self) -> list[int]:
+        """A config may name end tokens that its vocabulary lacks."""
+        return sorted(token for token in self.eos_ids if 0 <= token < self.vocab_size)
+
     def make_request(
         self, request_id: str, prompt: Sequence[int], params: SamplingParams, seeds: random.Random, salt: str | None
     ) -> Request:
@@ -81,7 +86,7 @@ class Limits:
             "structured_outputs": None,  # the engine goes by `grammar`
             "seed": seeds.getrandbits(63) if params.seed is None else params.seed,
         }
-        eos_ids = () if params.ignore_eos else (token for token in self.eos_ids if 0 <= token < self.vocab_size)
+        eos_ids = () if params.ignore_eos else self.end_tokens
         stop_ids = frozenset((*params.stop_token_ids, *eos_ids))
         choices: dict[int, list[int]] = {choice: [] for choice in range(params.n)}
         return Request(request_id, list(prompt), params.model_copy(update=settled), stop_ids, choices, salt)

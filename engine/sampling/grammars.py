@@ -100,8 +100,7 @@ class Grammars:
 
     @classmethod
     def of(cls, source: "ModelSource", limits: Limits) -> "Grammars":
-        ends = sorted(token for token in limits.eos_ids if 0 <= token < limits.vocab_size)
-        return cls(_tokenizer_json(source), limits.vocab_size, ends)
+        return cls(_tokenizer_json(source), limits.vocab_size, limits.end_tokens)
 
     def marker(self, text: str) -> str:
         """A Lark item for text that may be one special token, which no literal matches."""
