@@ -61,15 +61,17 @@ class EngineSettings(Settings):
     gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
     """The share of each GPU's or NeuronCore's memory for weights, activations and KV."""
     kv_cache_dtype: Literal[Precision, "u8"] = "auto"
-    """The type of cached keys and values. `auto` follows `dtype`. `u8` is for OpenVINO."""
-    quantization: Literal["int8"] | None = None
-    """`int8` compresses the weights as they load, on OpenVINO."""
+    """The type of cached keys and values. `auto` follows `dtype`. `u8` is for the CPU and OpenVINO."""
+    quantization: Literal["int8", "int4"] | None = None
+    """Rounds the weights as they load: `int8` on the CPU or OpenVINO, `int4` on the CPU."""
     attention_backend: str = "auto"
     """`flash-attn-4`, `flash-attn`, `flashinfer`, `triton` or `xformers` on a GPU, `cpu` (the fast path), or
     `reference` (plain PyTorch). `auto` takes the first of these that fits and passes its self-test.
     `xla-cpu` runs the Neuron back end on XLA's CPU device."""
     enforce_eager: bool = False
     """Call each operation from Python, not a recorded step, and overlap no steps. For debugging."""
+    speculative_tokens: int = Field(default=0, ge=0, le=32)
+    """Most tokens of a sequence to guess in a step, by looking its last ones up in its own text. Try 8."""
     threads: int | None = Field(default=None, ge=1)
     """CPU threads of each rank. Default: the usable cores, shared among the ranks."""
     load_format: Literal["auto", "dummy"] = "auto"
@@ -78,6 +80,10 @@ class EngineSettings(Settings):
     """A branch, tag or commit of a hub model."""
     seed: int | None = Field(default=None, ge=0, lt=2**63)
     """Seeds dummy weights, and the requests that bring no seed."""
+
+    @property
+    def weight_bits(self) -> int | None:
+        return int(self.quantization.removeprefix("int")) if self.quantization else None
 
     @property
     def in_one_process(self) -> bool:

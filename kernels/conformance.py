@@ -13,9 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvferry.kernels.contract import Backend, Forward, KVStore, Matrix, QueuedBackend
+from kvferry.kernels.contract import Backend, Forward, KVStore, Matrix, QuantizingBackend, QueuedBackend
 from kvferry.kernels.encoding import recoded
-from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
+from kvferry.kernels.operands import GROUP, Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
+from kvferry.kernels.quantization import quantize
 from kvferry.kernels.reference.backend import ReferenceBackend
 from kvferry.kernels.registry import Needs
 
@@ -170,7 +171,7 @@ def check_prefill(trial: Trial) -> None:
 
 
 def check_prefix_prefill(trial: Trial) -> None:
-    _check_attention(trial, [(32, 19), (45, 40), (63, 1), (0, 3), (2 * trial.case.block_size - 3, 7)])
+    _check_attention(trial, [(32, 19), (45, 40), (63, 1), (0, 3), (2 * trial.case.block_size - 3, 7), (245, 20)])
 
 
 def check_decode(trial: Trial) -> None:
@@ -212,6 +213,30 @@ def check_activations(trial: Trial) -> None:
         x = trial.random(9, 40)
         result = trial.backend.linear(trial.give(x), ours, activation=activation)
         trial.expect(result, trial.reference.linear(x, theirs, activation=activation))
+
+
+def check_quantized(trial: Trial) -> None:
+    """The inputs lie on the grid that 8 bits would round them to, so the product may lose nothing."""
+    backend = trial.backend
+    assert isinstance(backend, QuantizingBackend)
+    for bits, gated in product((8, 4), (False, True)):
+        ours = backend.new_quantized_matrix(77, 131, trial.case.dtype, gated, bits)
+        theirs = trial.reference.new_matrix(77, 131, torch.float32, gated)
+        for part, (first, end) in product(range(1 + gated), ((0, 5), (5, 77))):
+            weights, offsets = trial.random(end - first, 131, scale=0.1), trial.random(end - first)
+            ours.fill(first, weights, part)
+            theirs.fill(first, quantize(weights, bits).weights(131), part)
+            for matrix in (ours, theirs):
+                matrix.fill_bias(first, offsets, part)
+        activation: Activation | None = "silu" if gated else None
+        for rows in (*range(1, 8), 100):
+            x = torch.randint(-127, 128, (rows, 131), generator=trial.generator) / 128
+            x[:, ::GROUP] = 127 / 128
+            result = backend.linear(trial.give(x), ours, activation=activation)
+            trial.expect(result, trial.reference.linear(x, theirs, activation=activation))
+        batch = trial.batch([(0, 30), (9, 3)])
+        if not gated:
+            trial.expect(backend.embed(ours, batch, offset=35), trial.reference.embed(theirs, batch, offset=35))
 
 
 def check_norm(trial: Trial) -> None:
@@ -308,4 +333,5 @@ COMPUTE_CHECKS: dict[str, Check] = {
     "compile": check_compile,
 }
 QUEUE_CHECKS: dict[str, Check] = {"capture": check_capture}  # for a `QueuedBackend`
-ALL_CHECKS = CACHE_CHECKS | COMPUTE_CHECKS | QUEUE_CHECKS
+QUANTIZING_CHECKS: dict[str, Check] = {"quantized": check_quantized}  # for a `QuantizingBackend`
+ALL_CHECKS = CACHE_CHECKS | COMPUTE_CHECKS | QUEUE_CHECKS | QUANTIZING_CHECKS

@@ -174,6 +174,12 @@ class Backend(ABC):
         """Stop any threads."""
 
 
+class QuantizingBackend(Backend):
+    @abstractmethod
+    def new_quantized_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool, bits: int) -> Matrix:
+        """It rounds what it is filled with to 8 or 4 bits. A product with it may round its inputs to 8 bits."""
+
+
 class StaticBackend(Backend):
     """It runs graphs of fixed shapes, which take long to compile."""
 

@@ -12,6 +12,7 @@ Ints = NDArray[np.int32]
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 UNIT = 16  # tokens: blocks are multiples of this, and travel in pieces of this size
+GROUP = 32  # neighbouring inputs whose quantized weights share a scale
 U8_HEADER = 8  # bytes: in uint8, each head of each token starts with a float32 scale and zero point
 
 

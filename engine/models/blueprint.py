@@ -21,6 +21,7 @@ from kvferry.engine.settings import EngineSettings
 from kvferry.kernels.devices import uses_neuron_cores
 from kvferry.kernels.neuron.cores import visible_cores
 from kvferry.kernels.operands import KVShape
+from kvferry.kernels.quantization import bytes_per_weight
 from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, Gpu, Needs, installed
 from kvferry.kernels.selection import devices_of
 
@@ -107,8 +108,13 @@ class Blueprint:
         """Of each rank."""
         if self.source.export:
             return [sum(path.stat().st_size for path in export_files(self.source))]
-        itemsize = 1 if self.settings.quantization else self.dtype.itemsize
-        return [WeightMap(self.spec, shard).parameters * itemsize for shard in self.shards]
+        maps, bits = [WeightMap(self.spec, shard) for shard in self.shards], self.settings.weight_bits
+        if not bits or self.device == "openvino":
+            return [each.parameters * (1 if bits else self.dtype.itemsize) for each in maps]
+        return [
+            int(sum(matrix.size * bytes_per_weight(each.bits_of(key, bits)) for key, matrix in each.matrices.items()))
+            for each in maps
+        ]
 
 
 def _read_config(model: str, folder: Path) -> Any:

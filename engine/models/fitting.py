@@ -21,9 +21,9 @@ def fit_to_device(
             f"'{source.model}' is an OpenVINO export, which device '{device}' can't run. "
             "Set device to openvino, or use the original checkpoint."
         )
-    for key, value in (("quantization", "int8"), ("kv_cache_dtype", "u8")):
-        if getattr(settings, key) == value:
-            raise ConfigError(f"{key} '{value}' is for device 'openvino', not '{device}'. Remove it, or set device.")
+    for key, values in (("quantization", ("int8", "int4")), ("kv_cache_dtype", ("u8",))):
+        if device != "cpu" and (value := getattr(settings, key)) in values:
+            raise ConfigError(f"{key} '{value}' doesn't run on device '{device}'. Remove it, or set device to cpu.")
     return settings
 
 
@@ -43,6 +43,7 @@ def _fit_to_openvino(
         "runs an export as it is. Remove quantization, or export again with --weight-format int8": (
             source.export and settings.quantization
         ),
+        "quantizes a checkpoint only to int8. Set quantization so, or set device to cpu": settings.weight_bits == 4,
         "runs an export with its own weights. Remove load_format": source.export and settings.load_format == "dummy",
     }
     for reason, applies in refusals.items():

@@ -10,7 +10,7 @@ from kvferry.kernels.host import cache_folder
 
 
 def model_identity(blueprint: Blueprint) -> bytes:
-    """Covers the weights, the config and any 8-bit rounding. Not the dtype or the device: importing converts those."""
+    """Covers the weights, the config and any quantization. Not the dtype or the device: importing converts those."""
     source, settings = blueprint.source, blueprint.settings
     if settings.load_format == "dummy":
         weights = [f"dummy {settings.seed or 0}"]
@@ -18,7 +18,8 @@ def model_identity(blueprint: Blueprint) -> bytes:
         weights = [_digest(path) for path in (export_files(source) if source.export else source.weight_files())]
     else:
         weights = [f"commit {source.folder().name}"]
-    weights += [f"weights in {settings.quantization}"] if settings.quantization else []
+    if settings.quantization:  # OpenVINO has one scale for each output
+        weights.append(f"weights in {settings.quantization}{'' if blueprint.device == 'openvino' else ', in groups'}")
     weights += ["KV in u8"] if settings.kv_cache_dtype == "u8" else []
     return hashlib.sha256(repr((blueprint.spec, weights)).encode()).digest()
 

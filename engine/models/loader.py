@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
+from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.checkpoint import Checkpoint, check_tensors
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.weights import MatrixSource, NormSource, Piece, WeightMap
-from kvferry.kernels.contract import Backend, Matrix
+from kvferry.kernels.contract import Backend, Matrix, QuantizingBackend
 from kvferry.kernels.operands import Norm
 
 SLICE_ELEMENTS = 1 << 20
@@ -61,13 +62,20 @@ def load_weights(blueprint: Blueprint, shard: Shard, backend: Backend) -> Weight
         bias = vector("bias").to(backend.device) if source.bias else None
         return Norm((vector("weight") + spec.norm_offset).to(backend.device), spec.norm_eps, spec.layer_norm, bias)
 
+    def new_matrix(key: str, source: MatrixSource) -> Matrix:
+        shape = (source.outputs, source.inputs, blueprint.dtype, source.gated)
+        if not settings.weight_bits:
+            return backend.new_matrix(*shape)
+        if not isinstance(backend, QuantizingBackend):
+            raise ConfigError(f"The back end '{backend.name}' has no quantized weights. Remove quantization.")
+        return backend.new_quantized_matrix(*shape, weights.bits_of(key, settings.weight_bits))
+
     sources = tqdm(weights.matrices.items(), "Loading weights", unit="matrix", delay=1, disable=shard.rank > 0)
-    matrices = {key: _load_matrix(reader, source, backend, blueprint.dtype) for key, source in sources}
+    matrices = {key: _filled(new_matrix(key, source), reader, source) for key, source in sources}
     return Weights(matrices, {key: load_norm(source) for key, source in weights.norms.items()})
 
 
-def _load_matrix(reader: Reader, source: MatrixSource, backend: Backend, dtype: torch.dtype) -> Matrix:
-    matrix = backend.new_matrix(source.outputs, source.inputs, dtype, source.gated)
+def _filled(matrix: Matrix, reader: Reader, source: MatrixSource) -> Matrix:
     first = 0
     for number, piece in enumerate(source.pieces):
         part, height = number if source.gated else 0, max(1, SLICE_ELEMENTS // source.inputs)

@@ -76,7 +76,7 @@ def _converted(blueprint: Blueprint) -> Graph:
 
 
 def _trace(blueprint: Blueprint) -> Graph:
-    tracer, spec, (shard,) = Tracer(blueprint.settings.quantization), blueprint.spec, blueprint.shards
+    tracer, spec, (shard,) = Tracer(), blueprint.spec, blueprint.shards
     weights, store = load_weights(blueprint, shard, tracer), tracer.new_store(blueprint.kv_shape(shard), 1)
     decoder = Decoder(blueprint, shard, tracer, weights, store, spec.context)
     nothing: Any = np.zeros(0, np.int32)

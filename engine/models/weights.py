@@ -37,6 +37,10 @@ class MatrixSource:
     def inputs(self) -> int:
         return len(self.pieces[0].columns)
 
+    @property
+    def size(self) -> int:
+        return self.outputs * (1 + self.gated) * self.inputs
+
 
 @dataclass(frozen=True)
 class NormSource:
@@ -74,6 +78,11 @@ class WeightMap:
         pieces = (piece for matrix in self.matrices.values() for piece in matrix.pieces)
         in_matrices = sum(len(piece.rows) * (len(piece.columns) + piece.bias) for piece in pieces)
         return in_matrices + sum(norm.width * (1 + norm.bias) for norm in self.norms.values())
+
+    @staticmethod
+    def bits_of(key: str, asked: int) -> int:
+        """The matrices outside the layers keep 8 bits: an error in them reaches the logits undiluted."""
+        return asked if key[0].isdigit() else max(asked, 8)
 
     def expected_tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         for matrix in self.matrices.values():

@@ -1,4 +1,4 @@
-"""The kernel contract on the CPU fast path. Activations and sums are float32 whatever the weights are."""
+"""The kernel contract on the CPU fast path. Activations are float32 whatever the weights are."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
-from kvferry.kernels.contract import AttentionKernel, Backend, Forward, KVStore, Matrix
-from kvferry.kernels.cpu import attention, draw, exchange, linear, rowwise
+from kvferry.kernels.contract import AttentionKernel, Forward, KVStore, Matrix, QuantizingBackend
+from kvferry.kernels.cpu import attention, draw, embedding, exchange, float_product, integer_product, jit, rowwise
+from kvferry.kernels.cpu.dots import Coding
+from kvferry.kernels.cpu.integer_matrix import IntegerMatrix
 from kvferry.kernels.cpu.launcher import Launcher
-from kvferry.kernels.cpu.matrix import PANELS_PER_ITEM, Arena, PackedMatrix
-from kvferry.kernels.cpu.program import Argument
+from kvferry.kernels.cpu.matrix import Arena, CpuMatrix, FloatMatrix
+from kvferry.kernels.cpu.product import ProductArguments
+from kvferry.kernels.cpu.program import ROWS_PER_ITEM, Argument
 from kvferry.kernels.cpu.store import CpuStore
 from kvferry.kernels.cpu.target import Target, host
 from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Draw, KVShape, Norm
@@ -32,7 +35,7 @@ class CpuAttention(AttentionKernel):
         return result
 
 
-class CpuBackend(Backend):
+class CpuBackend(QuantizingBackend):
     name = "cpu"
     device = torch.device("cpu")
 
@@ -48,7 +51,14 @@ class CpuBackend(Backend):
         return torch.float32
 
     def new_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> Matrix:
-        return PackedMatrix(outputs, inputs, dtype, gated, self._launcher.target.lanes, self._arena)
+        # x86 multiplies 16-bit integers at twice the rate of floats. They hold bfloat16's 8 bits, but not float16's 11.
+        if dtype == torch.bfloat16 and not self._launcher.target.is_arm:
+            return self.new_quantized_matrix(outputs, inputs, dtype, gated, 16)
+        return FloatMatrix(outputs, inputs, dtype, gated, self._launcher.target.lanes, self._arena)
+
+    def new_quantized_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool, bits: int) -> Matrix:
+        target = self._launcher.target
+        return IntegerMatrix(outputs, inputs, dtype, gated, target.lanes, Coding.of(target, bits), self._arena)
 
     def new_store(self, shape: KVShape, num_blocks: int) -> KVStore:
         return CpuStore(shape, num_blocks)
@@ -63,12 +73,12 @@ class CpuBackend(Backend):
         scale: float = 1.0,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        assert isinstance(table, PackedMatrix)
+        assert isinstance(table, CpuMatrix)
         y = self._result(batch.rows, table.inputs, add_to)
-        arguments = rowwise.EmbedArguments[Argument](
+        arguments = embedding.EmbedArguments[Argument](
             table.data,
             y,
-            table.panels,
+            table.items,
             table.outputs,
             table.inputs,
             by_position,
@@ -76,8 +86,9 @@ class CpuBackend(Backend):
             float(scale),
             add_to is not None,
         )
-        header = self._launcher.by_rows(rowwise.embed, table.dtype, per_item=rowwise.ROWS_PER_ITEM)
-        self._launcher.launch(header, arguments, batch)
+        form, more = _form(table)
+        header = self._launcher.by_rows(embedding.embed, form, per_item=ROWS_PER_ITEM)
+        self._launcher.launch(header, (*arguments, *more), batch)
         return y
 
     def norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
@@ -86,7 +97,7 @@ class CpuBackend(Backend):
         arguments = rowwise.NormArguments[Argument](
             _checked(x), y, width, norm.weight, norm.bias, float(norm.eps), norm.centered, add_to is not None
         )
-        self._launcher.launch(self._launcher.by_rows(rowwise.norm, per_item=rowwise.ROWS_PER_ITEM), arguments, rows)
+        self._launcher.launch(self._launcher.by_rows(rowwise.norm, per_item=ROWS_PER_ITEM), arguments, rows)
         return y
 
     def linear(
@@ -98,25 +109,28 @@ class CpuBackend(Backend):
         soft_cap: float | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        assert isinstance(matrix, PackedMatrix) and x.shape[1] == matrix.inputs
-        y, block = self._result(len(x), matrix.outputs, add_to), linear.block_rows(matrix.inputs)
-        arguments = linear.LinearArguments[Argument](
-            x=_checked(x),
+        assert isinstance(matrix, CpuMatrix) and _checked(x).shape[1] == matrix.inputs
+        rows, (form, more) = len(x), _form(matrix)
+        kernel: jit.Generator
+        if isinstance(matrix, IntegerMatrix):
+            kernel, block, x = integer_product.integer_product, integer_product.BLOCK_ROWS, self._rounded(x, matrix)
+        else:
+            kernel, block = float_product.float_product, float_product.block_rows(matrix.inputs)
+        y = self._result(rows, matrix.outputs, add_to)
+        arguments = ProductArguments[Argument](
+            x=x,
             weights=matrix.data,
             bias=matrix.bias,
             y=y,
             inputs=matrix.inputs,
             outputs=matrix.outputs,
-            panels=matrix.panels,
+            items=matrix.items,
             block_rows=block,
             soft_cap=float(soft_cap or 0),
             accumulate=add_to is not None,
         )
-        variant = (matrix.dtype, activation, matrix.gated)
-        header = self._launcher.by_rows(
-            linear.linear, *variant, per_item=block, repeats=matrix.panels // PANELS_PER_ITEM
-        )
-        self._launcher.launch(header, arguments, len(x))
+        header = self._launcher.by_rows(kernel, form, activation, matrix.gated, per_item=block, repeats=matrix.items)
+        self._launcher.launch(header, (*arguments, *more), rows)
         return y
 
     def rotate_and_cache(self, qkv: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
@@ -155,8 +169,23 @@ class CpuBackend(Backend):
     def close(self) -> None:
         self._launcher.pool.close()
 
+    def _rounded(self, x: Tensor, matrix: IntegerMatrix) -> Tensor:
+        y = self._launcher.output(len(x), matrix.groups * integer_product.record_words(matrix.coding))
+        header = self._launcher.by_rows(integer_product.round_inputs, matrix.coding, per_item=ROWS_PER_ITEM)
+        self._launcher.launch(header, integer_product.RoundArguments[Argument](x, y, matrix.inputs), len(x))
+        return y
+
     def _result(self, rows: int, width: int, add_to: Tensor | None) -> Tensor:
         return self._launcher.output(rows, width) if add_to is None else _checked(add_to)
+
+
+def _form(matrix: CpuMatrix) -> tuple[torch.dtype | Coding, tuple[Argument, ...]]:
+    """What its kernels are specialised for, and the further arguments that they take."""
+    if isinstance(matrix, IntegerMatrix):
+        return matrix.coding, integer_product.WeightArguments[Argument](
+            matrix.factors, matrix.groups, matrix.stream_words
+        )
+    return matrix.dtype, ()
 
 
 def _checked(activations: Tensor) -> Tensor:

@@ -56,6 +56,7 @@ class Value:
     __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")  # of numbers that aren't negative
     __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
     __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
+    shift_signed = _arithmetic("ashr")
     __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
     equals, differs = _comparison("=="), _comparison("!=")
 
@@ -67,6 +68,11 @@ class Value:
         kind = ir.VectorType(element, self.ir.type.count) if self.is_vector else element
         return Value(self.code, getattr(self.code.builder, instruction)(self.ir, kind))
 
+    def viewed_as(self, element: Type) -> Value:
+        """A vector of integers as one of wider or narrower ones, with the same bits."""
+        kind = ir.VectorType(element, self.ir.type.count * self.element.width // element.width)
+        return Value(self.code, self.code.builder.bitcast(self.ir, kind))
+
     def as_float(self) -> Value:
         """The float in the low half of a 64-bit argument."""
         return self.cast("trunc", I32).cast("bitcast", F32)
@@ -76,6 +82,10 @@ class Value:
 
     def lane(self, index: int) -> Value:
         return Value(self.code, self.code.builder.extract_element(self.ir, I32(index)))
+
+    def any_above(self, limit: Operand) -> Value:
+        lanes = self.code.builder.bitcast((self > limit).ir, ir.IntType(self.ir.type.count))
+        return Value(self.code, lanes).differs(0)
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine the lanes pairwise, in a fixed order."""

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from kvferry.kernels.contract import Forward
 from kvferry.kernels.cpu import jit
-from kvferry.kernels.cpu.attention import scratch_floats
 from kvferry.kernels.cpu.pool import ThreadPool
 from kvferry.kernels.cpu.program import Argument, Header, Operation, Program, Step, as_word
 from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.operands import Batch
 from kvferry.kernels.pages import zeroed
 
-SPAN_ROWS = 12  # with any size of head group, fills whole tiles
+SPAN_ROWS = 32  # enough queries to repay the widening of their keys and values
 
 
 class Launcher:
@@ -62,7 +61,7 @@ class Launcher:
 
     def _run(self, program: Program, over: Batch | int) -> None:
         if isinstance(over, int):
-            return self.pool.run(program, Step(over, 0, 0, 0, 0, 0, 0, 0, 0), 0)
+            return self.pool.run(program, Step(over, 0, 0, 0, 0, 0, 0, 0, 0))
         spans = over.starts
         if over.rows >= len(over.starts):  # some sequence has several rows
             edges = over.starts.tolist()
@@ -73,7 +72,7 @@ class Launcher:
         step: Step[int] = Step._make(
             (over.rows, len(spans) - 1, *(array.ctypes.data for array in arrays), *over.tables.shape[1:])
         )
-        self.pool.run(program, step, scratch_floats(int(over.positions.max()) + 1))
+        self.pool.run(program, step)
 
 
 class _Recording:

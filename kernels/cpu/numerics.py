@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from kvferry.kernels.cpu.emit import F16, F32, I16, I32, Pointer, Type, Value
+from kvferry.kernels.cpu.emit import F16, F32, I8, I16, I32, Pointer, Type, Value
 from kvferry.kernels.operands import Activation
 
 ROUNDER = 1.5 * 2**23  # adding this rounds a float to a whole number, which lands in the low bits
@@ -73,7 +73,7 @@ def activate(x: Value, activation: Activation) -> Value:
 
 
 def stored_as(dtype: torch.dtype) -> Type:
-    return F32 if dtype == torch.float32 else I16
+    return {4: F32, 2: I16, 1: I8}[dtype.itemsize]
 
 
 def widen(stored: Value, dtype: torch.dtype) -> Value:

@@ -12,13 +12,11 @@ from enum import IntEnum
 from typing import Any
 
 import numpy as np
-import torch
 
 from kvferry.kernels.cpu import jit
 from kvferry.kernels.cpu.emit import I8, I32, I64, VOID, Code, Pointer, Value
 from kvferry.kernels.cpu.program import OPERATION_WORDS, Header, Program, Step, read_record
 from kvferry.kernels.cpu.target import Target
-from kvferry.kernels.pages import zeroed
 
 SPINS = 2000  # before a waiting thread starts to offer its core to others
 YIELDS = 200  # before it sleeps
@@ -34,9 +32,7 @@ class Slot(IntEnum):
     OPERATIONS = 3
     COUNTERS = 4
     COUNTERS_WIDTH = 5
-    SCRATCH = 6
-    SCRATCH_BYTES = 7
-    STEP = 8
+    STEP = 6
     OPEN = 32  # the number of the run that helpers may join, or 0
     RUNS = 33
     INSIDE = 40  # helpers that are reading the program
@@ -49,7 +45,6 @@ class ThreadPool:
         self.threads = threads
         library = jit.load(thread_pool, target)
         self._lead = library.function("lead", 1)
-        self._scratch = torch.empty(threads, 0)
         self._lock = threading.Lock()
         reader, writer = os.pipe()
         self._state = np.zeros(Slot.SIZE, np.int64)
@@ -61,17 +56,14 @@ class ThreadPool:
         os.close(reader)
         self.close = weakref.finalize(self, os.close, writer)  # helpers leave at the pipe's end
 
-    def run(self, program: Program, step: Step[int], scratch_floats: int) -> None:
+    def run(self, program: Program, step: Step[int]) -> None:
         if not self.close.alive:
             raise RuntimeError("This engine has been closed.")
         with self._lock:
-            if self._scratch.shape[1] < scratch_floats:
-                self._scratch = zeroed((self.threads, 1 << scratch_floats.bit_length()), torch.float32)
             program.counters.fill(0)
             self._state[Slot.RECORDS : Slot.STEP + len(step)] = (
                 *(program.records.ctypes.data, len(program.records)),
                 *(program.counters.ctypes.data, program.counters.shape[1]),
-                *(self._scratch.data_ptr(), self._scratch.shape[1] * 4),
                 *step,
             )
             self._lead(self._address)
@@ -94,7 +86,6 @@ def thread_pool(module: Any, target: Target) -> None:
 def _work(code: Code, state: Pointer) -> None:
     address, me = code.arguments
     threads, width = state[Slot.THREADS], state[Slot.COUNTERS_WIDTH]
-    scratch = state[Slot.SCRATCH] + me * state[Slot.SCRATCH_BYTES]
     with code.loop(0, state[Slot.OPERATIONS]) as operation:
         record = state[Slot.RECORDS] + operation * (8 * OPERATION_WORDS)
         header: Header[Value] = read_record(record, Header._fields, Header)
@@ -108,7 +99,7 @@ def _work(code: Code, state: Pointer) -> None:
             with code.repeat_while(lambda: first + taken.atomic_read() < end):
                 item = first + taken.atomic("add", 1)
                 with code.when(item < end):
-                    code.call_address(header.function, record + 8 * len(header), address + 8 * Slot.STEP, item, scratch)
+                    code.call_address(header.function, record + 8 * len(header), address + 8 * Slot.STEP, item)
                     finished.value += 1
         done = counters + threads * width
         with code.when(finished.value > 0):

@@ -1,17 +1,17 @@
 """Programs: lists of operations that the thread pool runs in one call from Python.
 
 An operation is cut into items that may run in any order. It is a function named `run` of
-(its arguments, the step, an item number, the thread's scratch memory).
+(its arguments, the step, an item number).
 """
 
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from kvferry.kernels.cpu.emit import F32, I64, Code, Value
+from kvferry.kernels.cpu.emit import I64, Code, Value
 from kvferry.kernels.cpu.target import Target
 
 T = TypeVar("T")
@@ -19,6 +19,7 @@ Record = TypeVar("Record", bound=tuple[Value, ...])
 Argument = Tensor | int | float | None  # each becomes 64 bits: an address, a number, a float's bits, or 0
 
 OPERATION_WORDS = 32
+ROWS_PER_ITEM = 4  # of an operation that goes row by row
 
 
 class Step(NamedTuple, Generic[T]):
@@ -77,7 +78,12 @@ class OperationCode(Code):
     """The `run` function of an operation."""
 
     def __init__(self, module: Any, target: Target) -> None:
-        super().__init__(module, target, "run", 4)
-        self.record, step, self.item, scratch = self.arguments
+        super().__init__(module, target, "run", 3)
+        self.record, step, self.item = self.arguments
         self.step: Step[Value] = read_record(step, Step._fields, Step)
-        self.scratch = scratch.as_pointer(F32)
+
+
+def item_rows(code: OperationCode) -> Iterator[Value]:
+    first = code.item * ROWS_PER_ITEM
+    with code.loop(first, code.min(first + ROWS_PER_ITEM, code.step.rows)) as row:
+        yield row

@@ -1,31 +1,14 @@
-"""The small operations: embedding, norm, and the fused head norm, rotation and cache write."""
+"""The small operations: norm, and the fused head norm, rotation and cache write."""
 
-from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple
 
 import torch
 
 from kvferry.kernels.cpu import numerics
-from kvferry.kernels.cpu.emit import F32, I16, I32, Pointer, Value
-from kvferry.kernels.cpu.matrix import panel_start
-from kvferry.kernels.cpu.program import OperationCode, T, read_record
+from kvferry.kernels.cpu.emit import F32, Pointer, Value
+from kvferry.kernels.cpu.program import OperationCode, T, item_rows, read_record
 from kvferry.kernels.cpu.store import Span
 from kvferry.kernels.cpu.target import Target
-from kvferry.kernels.operands import UNIT
-
-ROWS_PER_ITEM = 4
-
-
-class EmbedArguments(NamedTuple, Generic[T]):
-    table: T
-    y: T
-    panels: T
-    entries: T
-    width: T
-    by_position: T
-    offset: T
-    scale: T
-    accumulate: T
 
 
 class NormArguments(NamedTuple, Generic[T]):
@@ -46,35 +29,6 @@ class RotateArguments(NamedTuple, Generic[T]):
     query_norm: T
     key_norm: T
     eps: T
-
-
-def item_rows(code: OperationCode) -> Iterator[Value]:
-    first = code.item * ROWS_PER_ITEM
-    with code.loop(first, code.min(first + ROWS_PER_ITEM, code.step.rows)) as row:
-        yield row
-
-
-def embed(module: Any, target: Target, dtype: torch.dtype) -> None:
-    """Reads a packed matrix, so that a tied head needs no second copy of it."""
-    code = OperationCode(module, target)
-    given: EmbedArguments[Value] = read_record(code.record, EmbedArguments._fields, EmbedArguments)
-    ids = code.select(given.by_position.differs(0), code.step.positions, code.step.token_ids).as_pointer(I32)
-    panel = 2 * code.lanes
-    for row in item_rows(code):
-        wanted = ids[row] + given.offset
-        inside = (wanted >= 0) & (wanted < given.entries)
-        entry = code.select(inside, wanted, 0)
-        place = entry % code.lanes * 2 + entry % panel // code.lanes if dtype == torch.bfloat16 else entry % panel
-        source = given.table.as_pointer(numerics.stored_as(dtype)) + (
-            panel_start(entry // panel, given.panels, given.width) + place
-        )
-        y = given.y.as_pointer(F32) + row * given.width
-        with code.loop(0, given.width) as column:
-            stored = source[column * panel]
-            value = numerics.widen(stored if dtype == torch.float32 else stored.cast("trunc", I16), dtype)
-            value = code.select(inside, value * given.scale.as_float(), 0.0)
-            y[column] = code.select(given.accumulate.differs(0), y[column] + value, value)
-    code.finish()
 
 
 def norm(module: Any, target: Target) -> None:
@@ -108,7 +62,7 @@ def rotate_and_cache(module: Any, target: Target, dim: int, dtype: torch.dtype) 
     given: RotateArguments[Value] = read_record(span.more_arguments, RotateArguments._fields, RotateArguments)
     kv_heads, group = span.layer.kv_heads, span.layer.heads_per_kv
     heads = kv_heads * group
-    key, narrowed = code.stack(F32, dim), code.stack(numerics.stored_as(dtype), dim + code.lanes)
+    key = code.stack(F32, dim)
     with code.loop(span.first_row, span.end_row) as row:
         position = span.positions[row]
         qkv = given.qkv.as_pointer(F32) + row * (heads + kv_heads * 2) * dim
@@ -116,15 +70,7 @@ def rotate_and_cache(module: Any, target: Target, dim: int, dtype: torch.dtype) 
             query = given.queries.as_pointer(F32) + (row * heads + head) * dim
             _prepare_head(given, qkv + head * dim, query, given.query_norm, position, dim)
         _prepare_head(given, qkv + (heads + span.kv_head) * dim, key, given.key_norm, position, dim)
-
-        unit, token = span.offset(position // UNIT), position % UNIT
-        value = qkv + (heads + kv_heads + span.kv_head) * dim
-        for at, mask in code.vectors(dim):
-            (span.values + (unit + token * dim + at)).store(numerics.narrow((value + at).load(mask), dtype), mask)
-            (narrowed + at).store(numerics.narrow((key + at).load(mask), dtype))
-        with code.loop(0, dim) as at:
-            element = narrowed[at]
-            span.keys[unit + at * UNIT + token] = element if dtype == torch.float32 else element.cast("trunc", I16)
+        span.write(position, key, qkv + (heads + kv_heads + span.kv_head) * dim)
     code.finish()
 
 

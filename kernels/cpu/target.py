@@ -22,15 +22,20 @@ class Target:
     @property
     def lanes(self) -> int:
         """Floats in a vector."""
-        return 16 if self.has("avx512f") else 8 if self.has("avx2") else 4
+        return 16 if self.has("avx512bw") else 8 if self.has("avx2") else 4
 
     @property
     def registers(self) -> int:
-        return 32 if self.is_arm or self.has("avx512f") else 16
+        return 32 if self.is_arm or self.lanes == 16 else 16
 
     @property
     def has_fma(self) -> bool:
         return self.is_arm or self.has("fma")
+
+    @property
+    def has_vnni(self) -> bool:
+        """x86's integer dot products, at the width of our vectors."""
+        return self.has("avx512vnni" if self.lanes == 16 else "avxvnni")
 
     @property
     def converts_float16(self) -> bool:

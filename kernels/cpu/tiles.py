@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Iterator
 
-from kvferry.kernels.cpu.emit import Code, Pointer, Value
+from kvferry.kernels.cpu.emit import I32, Code, Pointer, Value
 from kvferry.kernels.cpu.target import Target
 
 TILE_ROWS = 6
 
+MultiplyAdd = Callable[[Value, Value, Value], Value]
+
 
 class Tile:
-    """`rows` x `vectors` running sums."""
+    """`rows` x `vectors` running sums: floats, or integers with the operation `dot`."""
 
-    def __init__(self, code: Code, rows: int, vectors: int) -> None:
+    def __init__(self, code: Code, rows: int, vectors: int, dot: MultiplyAdd | None = None) -> None:
         self.code, self.rows, self.vectors = code, rows, vectors
-        self.sums = [[code.variable(code.spread(0.0)) for _ in range(vectors)] for _ in range(rows)]
+        self._multiply_add, zero = (dot, code.value(0, I32)) if dot else (code.fma, code.value(0.0))
+        self.sums = [[code.variable(code.spread(zero)) for _ in range(vectors)] for _ in range(rows)]
 
     @staticmethod
     def fits(target: Target, rows: int, vectors: int) -> bool:
@@ -31,13 +34,13 @@ class Tile:
             for row, sums in enumerate(self.sums):
                 factor = code.spread(scalar(row))
                 for total, values in zip(sums, vectors, strict=True):
-                    total.value = code.pin(code.fma(factor, values, total.value))
+                    total.value = code.pin(self._multiply_add(factor, values, total.value))
         else:
             factors = [code.spread(scalar(row)) for row in range(self.rows)]
             for index in range(self.vectors):
                 values = vector(index)
                 for sums, factor in zip(self.sums, factors, strict=True):
-                    sums[index].value = code.pin(code.fma(factor, values, sums[index].value))
+                    sums[index].value = code.pin(self._multiply_add(factor, values, sums[index].value))
 
     def load(self, memory: Pointer, row_stride: int) -> None:
         for row, sums in enumerate(self.sums):
@@ -50,10 +53,10 @@ class Tile:
                 (memory + (row * row_stride + index * self.code.lanes)).store(total.value)
 
 
-def row_tiles(code: Code, first: Value, end: Value) -> Iterator[tuple[Value, Value]]:
+def row_tiles(code: Code, first: Value, end: Value, most: int = TILE_ROWS) -> Iterator[tuple[Value, Value]]:
     """Loop over (first row, count) of the fewest tiles that cover the rows. Eight rows are 4 + 4, not 6 + 2."""
     rows = end - first
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    tiles = (rows + most - 1) // most
     size, larger = rows // tiles, rows % tiles
     with code.loop(0, tiles) as tile:
         yield first + tile * size + code.min(tile, larger), code.select(tile < larger, size + 1, size)

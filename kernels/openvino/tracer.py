@@ -57,9 +57,9 @@ class _Attention(AttentionKernel):
 class Tracer(ReferenceBackend):
     """The graph reads the batch and the store from its inputs, so those that are passed here give only shapes."""
 
-    def __init__(self, quantization: str | None = None) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.inputs, self._quantization = Inputs(), quantization
+        self.inputs = Inputs()
         self.attention = _Attention(self.inputs)
         self._made: dict[tuple[int, int], Node] = {}  # by the id of what each was made from
 
@@ -72,10 +72,9 @@ class Tracer(ReferenceBackend):
             value.node.get_tensor().set_names({name})
         return ov.Model([value.node for value in results.values()], list(self.inputs.parameters.values()))
 
-    def new_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> Matrix:
-        if self._quantization:
-            return Int8Matrix(outputs, inputs, gated)
-        return super().new_matrix(outputs, inputs, dtype, gated)
+    def new_quantized_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool, bits: int) -> Matrix:
+        assert bits == 8
+        return Int8Matrix(outputs, inputs, gated)
 
     def embed(
         self,

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
-from kvferry.kernels.contract import Backend, KVStore, Matrix
+from kvferry.kernels.contract import KVStore, Matrix, QuantizingBackend
 from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Draw, KVShape, Norm
 from kvferry.kernels.reference.attention import ReferenceAttention
 from kvferry.kernels.reference.draw import draw_token
+from kvferry.kernels.reference.quantized import QuantizedMatrix
 from kvferry.kernels.reference.store import ReferenceStore
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
@@ -36,7 +37,7 @@ class DenseMatrix(Matrix):
         self.bias.narrow(0, part * self.outputs + first, len(values)).copy_(values)
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(QuantizingBackend):
     name = "reference"
 
     def __init__(self, device: str = "cpu", group: Rendezvous = ALONE) -> None:
@@ -49,6 +50,9 @@ class ReferenceBackend(Backend):
 
     def new_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> Matrix:
         return DenseMatrix(outputs, inputs, dtype, gated, self.device)
+
+    def new_quantized_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool, bits: int) -> Matrix:
+        return QuantizedMatrix(outputs, inputs, dtype, gated, bits, self.device)
 
     def new_store(self, shape: KVShape, num_blocks: int) -> KVStore:
         return ReferenceStore(shape, num_blocks, self.device)
@@ -63,7 +67,7 @@ class ReferenceBackend(Backend):
         scale: float = 1.0,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        assert isinstance(table, DenseMatrix)
+        assert isinstance(table, DenseMatrix | QuantizedMatrix)
         ids = (self._positions(batch) if by_position else self._token_ids(batch)) + offset
         inside = (ids >= 0) & (ids < table.outputs)
         return _deliver(table.weight[ids * inside] * inside[:, None] * scale, add_to)
@@ -84,7 +88,7 @@ class ReferenceBackend(Backend):
         soft_cap: float | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        assert isinstance(matrix, DenseMatrix)
+        assert isinstance(matrix, DenseMatrix | QuantizedMatrix)
         parts = functional.linear(x, matrix.weight, matrix.bias)
         return _deliver(activate(parts, matrix.gated, activation, soft_cap), add_to)
 

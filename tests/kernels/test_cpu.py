@@ -4,20 +4,26 @@ import re
 import pytest
 import torch
 
-from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, Case, Trial
-from kvferry.kernels.cpu import attention, draw, exchange, jit, linear, pool, rowwise
+from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, QUANTIZING_CHECKS, Case, Trial
+from kvferry.kernels.cpu import attention, draw, embedding, exchange, jit, pool, rowwise
 from kvferry.kernels.cpu.backend import CpuBackend
+from kvferry.kernels.cpu.dots import Coding
+from kvferry.kernels.cpu.float_product import float_product
+from kvferry.kernels.cpu.integer_product import integer_product, round_inputs
 from kvferry.kernels.cpu.store import CpuStore
 from kvferry.kernels.cpu.target import Target, host
 from kvferry.kernels.reference.backend import ReferenceBackend
 
-CHECKS = CACHE_CHECKS | COMPUTE_CHECKS
+CHECKS = CACHE_CHECKS | COMPUTE_CHECKS | QUANTIZING_CHECKS
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 X86 = "x86_64-unknown-linux-gnu"
 TARGETS = {
     "sse2": Target(X86, "x86-64", "+sse2"),
     "avx2": Target(X86, "haswell", "+avx2,+fma,+f16c"),
-    "avx512f": Target(X86, "skylake-avx512", "+avx2,+fma,+f16c,+avx512f"),
+    "avxvnni": Target(X86, "haswell", "+avx2,+fma,+f16c,+avxvnni"),
+    "avx512bw": Target(X86, "skylake-avx512", "+avx2,+fma,+f16c,+avx512bw"),
+    "avx512vnni": Target(X86, "cascadelake", "+avx2,+fma,+f16c,+avx512bw,+avx512vnni"),
+    "dotprod": Target("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod"),
     "neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
 }
 
@@ -34,7 +40,17 @@ def test_conforms(backend, dtype, check):
     CHECKS[check](Trial(backend(), Case(dtype=dtype)))
 
 
-@pytest.mark.parametrize("case", [Case(7, 1, 12, 32), Case(3, 3, 24, 48), Case(4, 2, 128, 16, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(7, 1, 12, 32),
+        Case(3, 3, 24, 48),
+        Case(4, 2, 128, 16, torch.bfloat16),
+        Case(kv_dtype=torch.uint8),
+        Case(7, 1, 12, 32, kv_dtype=torch.uint8),
+    ],
+    ids=str,
+)
 def test_conforms_at_any_head_shape_and_block_size(case):
     for check in CACHE_CHECKS.values():
         check(Trial(fast_path(), case))
@@ -48,12 +64,14 @@ def test_conforms_at_every_vector_width_that_this_processor_has(name, dtype):
         pytest.skip(f"this processor has no {name}")
     for check in CHECKS.values():
         check(Trial(fast_path(TARGETS[name]), Case(dtype=dtype)))
+    for check in CACHE_CHECKS.values():
+        check(Trial(fast_path(TARGETS[name]), Case(kv_dtype=torch.uint8)))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "instruction"),
-    [("neon", r"fmla\s+v\d+\.4s"), ("avx2", r"vfmadd\w+.*%ymm"), ("avx512f", r"vfmadd\w+.*%zmm")],
+    [("neon", r"fmla\s+v\d+\.4s"), ("avx2", r"vfmadd\w+.*%ymm"), ("avx512bw", r"vfmadd\w+.*%zmm")],
 )
 def test_compiles_to_whole_vectors_for_every_processor(name, instruction):
     target = TARGETS[name]
@@ -62,9 +80,11 @@ def test_compiles_to_whole_vectors_for_every_processor(name, instruction):
         return jit.target_machine(target).emit_assembly(jit.optimized(kernel, target, *variant))
 
     for dtype in DTYPES[1:]:
-        assert re.search(instruction, assembly(linear.linear, dtype, "silu", True))
+        assert re.search(instruction, assembly(float_product, dtype, "silu", True))
         assert re.search(instruction, assembly(attention.attention, 64, dtype))
-        assert assembly(rowwise.rotate_and_cache, 64, dtype) and assembly(rowwise.embed, dtype)
+        assert assembly(rowwise.rotate_and_cache, 64, dtype) and assembly(embedding.embed, dtype)
+    assert re.search(instruction, assembly(attention.attention, 64, torch.uint8))
+    assert assembly(rowwise.rotate_and_cache, 64, torch.uint8)
     assert all(map(assembly, (rowwise.norm, draw.draw, exchange.all_reduce, pool.thread_pool)))
 
 
@@ -84,6 +104,49 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(dtype):
         assert torch.equal(trial.backend.linear(x[40 : 40 + rows], matrix), whole[40 : 40 + rows])
 
 
+def integer_matrix(weights, bits):
+    matrix = fast_path().new_quantized_matrix(*weights.shape, torch.bfloat16, False, bits)
+    matrix.fill(0, weights)
+    return matrix
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_row_of_a_quantized_product_has_the_same_bits_in_any_batch(bits):
+    torch.manual_seed(0)
+    matrix, x = integer_matrix(torch.randn(200, 131), bits), torch.randn(150, 131)
+    whole = fast_path().linear(x, matrix)
+    for rows in (1, 2, 5, 7, 33):
+        assert torch.equal(fast_path().linear(x[40 : 40 + rows], matrix), whole[40 : 40 + rows])
+
+
+@pytest.mark.parametrize("size", [1e-15, 1.0, 1e15])
+def test_a_product_in_16_bit_integers_is_ten_times_finer_than_one_in_bfloat16(size):
+    torch.manual_seed(0)
+    weights, x = torch.randn(256, 640).bfloat16(), torch.randn(32, 640) * size
+    x[:, 7] *= 1000  # as in a real model's residual stream
+    weights[:, 300] *= 30
+    exact = x.double() @ weights.double().T
+    ours, theirs = fast_path().linear(x, integer_matrix(weights, 16)), x.bfloat16().double() @ weights.double().T
+    assert 10 * (ours - exact).norm() < (theirs - exact).norm()
+
+
+@pytest.mark.parametrize("value", [1.0, -1.0, 1.4140625, 1.9921875])
+def test_a_product_in_16_bit_integers_cannot_overflow(value):
+    weights = torch.full((16, 128), value)
+    weights[1, 1:] = 0
+    result = fast_path().linear(weights[:2].clone(), integer_matrix(weights, 16))
+    assert torch.equal(result, weights[:2] @ weights.T)
+
+
+@pytest.mark.parametrize("bits", [16, 8, 4])
+@pytest.mark.parametrize("fault", [torch.nan, torch.inf])
+def test_an_input_that_is_not_finite_spoils_its_own_row_and_no_other(bits, fault):
+    x = torch.zeros(3, 70)
+    x[1, 69] = fault
+    result = fast_path().linear(x, integer_matrix(torch.ones(20, 70), bits))
+    assert not result[1].isfinite().any() and not result[::2].any()
+
+
 def test_damaged_machine_code_on_disk_is_compiled_again(tmp_path, monkeypatch):
     monkeypatch.setenv("KVFERRY_CACHE_DIR", str(tmp_path))
     jit.load.__wrapped__(rowwise.norm, host())
@@ -94,12 +157,43 @@ def test_damaged_machine_code_on_disk_is_compiled_again(tmp_path, monkeypatch):
     assert path.read_bytes() == whole
 
 
-@pytest.mark.parametrize("name", ["avx2", "avx512f", "neon"])
-def test_the_products_inner_loops_keep_their_sums_in_registers(name):
-    target = TARGETS[name]
-    module = jit.optimized(linear.linear, target, torch.bfloat16, "silu", True)
+def spills(kernel, target, form, instruction):
+    """How many inner loops are full of the instruction, and their lines that move a vector to or from the stack."""
+    module = jit.optimized(kernel, target, form, "silu", True)
     tile = jit.target_machine(target).emit_assembly(module).partition("\nrun:")[0]
     bodies = re.findall(r"\n(\.LBB\w+):((?:(?!\n\.LBB).)*?)\n\t(?:j|b\.)\w+\t\1\n", tile, re.S)
-    loops = [body for _, body in bodies if len(re.findall("vfmadd|fmla", body)) >= 16]
-    assert len(loops) >= 5
-    assert [line for body in loops for line in re.findall(r"[yz]mm.*\(%rsp\)|\sq\d+.*\[sp", body)] == []
+    loops = [body for _, body in bodies if len(re.findall(instruction, body)) >= 16]
+    return len(loops), [line for body in loops for line in re.findall(r"[yz]mm.*\(%rsp\)|\sq\d+.*\[sp", body)]
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512bw", "neon"])
+def test_the_products_inner_loops_keep_their_sums_in_registers(name):
+    loops, lines = spills(float_product, TARGETS[name], torch.bfloat16, "vfmadd|fmla")
+    assert loops >= 5 and lines == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "bits", "instruction"),
+    [
+        ("avx2", 16, r"vpmaddwd.*%ymm"),
+        ("avxvnni", 16, r"vpdpwssds.*%ymm"),
+        ("avx512vnni", 16, r"vpdpwssds.*%zmm"),
+    ],
+)
+def test_the_integer_products_inner_loops_keep_their_sums_in_registers(name, bits, instruction):
+    loops, lines = spills(integer_product, TARGETS[name], Coding.of(TARGETS[name], bits), instruction)
+    assert loops >= 5 and lines == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [("avxvnni", r"vpdpbusd.*%ymm"), ("dotprod", r"sdot\s+v\d+\.4s"), ("neon", r"mla\s+v\d+\.4s")],
+)
+def test_quantized_products_compile_to_the_dot_products_of_other_processors(name, instruction, bits):
+    target, coding = TARGETS[name], Coding.of(TARGETS[name], bits)
+    emit = jit.target_machine(target).emit_assembly
+    assert re.search(instruction, emit(jit.optimized(integer_product, target, coding, None, False)))
+    assert all(emit(jit.optimized(kernel, target, coding)) for kernel in (round_inputs, embedding.embed))

@@ -135,6 +135,8 @@ def test_8_bit_weights_or_kv_change_the_identity_and_the_device_does_not():
 
     assert identity() == identity(device="cpu") == identity(device="neuron") == identity(kv_cache_dtype="float16")
     assert len({identity(), identity(quantization="int8"), identity(kv_cache_dtype="u8")}) == 3
+    assert identity(kv_cache_dtype="u8") == identity(kv_cache_dtype="u8", device="cpu")
+    assert identity(quantization="int8") != identity(quantization="int8", device="cpu")  # they round differently
 
 
 @pytest.mark.parametrize(
@@ -145,8 +147,7 @@ def test_8_bit_weights_or_kv_change_the_identity_and_the_device_does_not():
         ("qwen2", {"kv_cache_dtype": "bfloat16"}, "no bfloat16 KV cache"),
         ("qwen2", {"enforce_eager": True}, "Leave enforce_eager off"),
         ("qwen2", {"attention_backend": "cpu"}, "can't run on device 'openvino'"),
-        ("qwen2", {"device": "cpu", "kv_cache_dtype": "u8"}, "is for device 'openvino'"),
-        ("qwen2", {"device": "cpu", "quantization": "int8"}, "is for device 'openvino'"),
+        ("qwen2", {"quantization": "int4"}, "only to int8"),
         ("gemma2", {}, "no soft cap"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The matrix product, with bias, activation, soft cap and residual applied as it ends.
+"""The matrix product in floats.
 
 Weights stay in their own type and are widened in registers. Every output is one chain of multiply-adds in order of
 input, whatever the tile, so a row's result doesn't depend on the rows beside it.
@@ -7,45 +7,31 @@ input, whatever the tile, so a row's result doesn't depend on the rows beside it
 from collections.abc import Callable
 from functools import partial
 from itertools import product
-from typing import Any, Generic, NamedTuple
+from typing import Any
 
 import torch
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I32, VOID, Code, Pointer, Value
-from kvferry.kernels.cpu.matrix import PANELS_PER_ITEM, STREAMS, panel_start
-from kvferry.kernels.cpu.program import OperationCode, T, read_record
+from kvferry.kernels.cpu.matrix import PANELS_PER_ITEM, STREAMS, VECTORS_PER_ITEM, panel_start
+from kvferry.kernels.cpu.product import Product
+from kvferry.kernels.cpu.program import OperationCode
 from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.cpu.tiles import TILE_ROWS, Tile, row_tiles
 from kvferry.kernels.operands import Activation
 
-VECTORS_PER_ITEM = 2 * PANELS_PER_ITEM
 INPUT_BLOCK_BYTES = 256 << 10  # of activations: they stay in the second-level cache while the weights stream by
 UNROLL = 4
-
-
-class LinearArguments(NamedTuple, Generic[T]):
-    x: T
-    weights: T
-    bias: T
-    y: T
-    inputs: T
-    outputs: T
-    panels: T
-    block_rows: T
-    soft_cap: T
-    accumulate: T
 
 
 def block_rows(inputs: int) -> int:
     return min(16, max(6, INPUT_BLOCK_BYTES // (4 * inputs * TILE_ROWS))) * TILE_ROWS
 
 
-def linear(module: Any, target: Target, dtype: torch.dtype, activation: Activation | None, gated: bool) -> None:
-    """An item is two panels, for one block of rows."""
+def float_product(module: Any, target: Target, dtype: torch.dtype, activation: Activation | None, gated: bool) -> None:
     _tile_function(module, target, dtype)
     code = OperationCode(module, target)
-    work = _Product(code, dtype, activation, gated)
+    work = _FloatProduct(code, dtype, activation, gated)
     with code.when(code.step.rows.equals(1) & (work.first_panel % STREAMS).equals(0)):
         work.one_row()
     with code.when(code.step.rows > 1):
@@ -115,11 +101,10 @@ def _multiply(
         add_input(first, 0)
 
 
-class _Product:
+class _FloatProduct(Product):
     def __init__(self, code: OperationCode, dtype: torch.dtype, activation: Activation | None, gated: bool) -> None:
-        self.code, self.dtype, self.activation, self.gated = code, dtype, activation, gated
-        self.given: LinearArguments[Value] = read_record(code.record, LinearArguments._fields, LinearArguments)
-        self.first_panel = code.item * PANELS_PER_ITEM % self.given.panels
+        super().__init__(code, activation, gated)
+        self.dtype, self.first_panel = dtype, self.item * PANELS_PER_ITEM
         self.width = 2 * code.lanes  # of a panel
         self.sums = code.stack(F32, TILE_ROWS * PANELS_PER_ITEM * self.width)
 
@@ -129,14 +114,10 @@ class _Product:
         panels = [self._panel(self.first_panel + offset) for offset in range(STREAMS)]
         _multiply(tile, self._row(0), self.given.inputs, panels, self.dtype)
         tile.store(self.sums, 0)
-        self._finish(self.sums, self.code.value(0), STREAMS)
+        self.finish(self.sums, self.code.value(0), 2 * self.first_panel, 2 * STREAMS)
 
     def many_rows(self) -> None:
-        code, given, rows = self.code, self.given, self.code.step.rows
-        # Blocks of even size: a last one of a few rows would read all the weights for little work.
-        blocks, tiles = ((rows + size - 1) // size for size in (given.block_rows, TILE_ROWS))
-        block = code.item * PANELS_PER_ITEM // given.panels
-        first, end = (code.min(tiles * edge // blocks * TILE_ROWS, rows) for edge in (block, block + 1))
+        code, given, (first, end) = self.code, self.given, self.own_rows()
         own_tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
         weights = [self._panel(self.first_panel + offset).address for offset in range(2 * PANELS_PER_ITEM)]
         fetched = code.variable(0)
@@ -146,34 +127,12 @@ class _Product:
             code.call("tile", VOID, *(each.ir for each in (*operands, *weights[:PANELS_PER_ITEM], *ahead)))
             fetched.value += given.inputs * (code.lanes * self.dtype.itemsize) // own_tiles
             with code.loop(0, count) as offset:
-                self._finish(self.sums + offset * (PANELS_PER_ITEM * self.width), row + offset, PANELS_PER_ITEM)
+                sums = self.sums + offset * (PANELS_PER_ITEM * self.width)
+                self.finish(sums, row + offset, 2 * self.first_panel, VECTORS_PER_ITEM)
 
     def _row(self, number: Value | int) -> Pointer:
         return self.given.x.as_pointer(F32) + self.given.inputs * number
 
     def _panel(self, number: Value) -> Pointer:
         given = self.given
-        return given.weights.as_pointer(numerics.stored_as(self.dtype)) + panel_start(
-            number, given.panels, given.inputs
-        )
-
-    def _finish(self, sums: Pointer, row: Value, panels: int) -> None:
-        code, given, width = self.code, self.given, panels * self.width
-        with code.when(given.bias.differs(0)):
-            bias = given.bias.as_pointer(F32) + self.first_panel * self.width
-            for offset in range(0, width, code.lanes):
-                (sums + offset).store((sums + offset).load() + (bias + offset).load())
-
-        parts = 1 + self.gated
-        column = self.first_panel * (self.width // parts)
-        y = given.y.as_pointer(F32) + (row * given.outputs + column)
-        for at, mask in code.vectors(code.max(code.min(given.outputs - column, width // parts), 0)):
-            value = (sums + at * parts).load()
-            if self.activation:
-                value = numerics.activate(value, self.activation)
-            result = code.variable(value * (sums + (at * 2 + code.lanes)).load() if self.gated else value)
-            with code.when(given.soft_cap.differs(0)):
-                result.value = numerics.soft_cap(result.value, given.soft_cap.as_float())
-            with code.when(given.accumulate.differs(0)):
-                result.value += (y + at).load(mask)
-            (y + at).store(result.value, mask)
+        return given.weights.as_pointer(numerics.stored_as(self.dtype)) + panel_start(number, given.items, given.inputs)

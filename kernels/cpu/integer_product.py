@@ -1,0 +1,181 @@
+"""The matrix product in integers, of which a processor multiplies two or four in the time of one float.
+
+Each row's inputs are rounded first, in groups with a scale each. A group's dot product is exact, and the groups are
+added up in order, so a row's result doesn't depend on the rows beside it.
+"""
+
+from functools import reduce
+from typing import Any, Generic, NamedTuple
+
+import torch
+
+from kvferry.kernels.cpu import numerics
+from kvferry.kernels.cpu.dots import LONGEST_WIDE_GROUP, Coding
+from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I16, I32, VOID, Code, Pointer, Value, Variable
+from kvferry.kernels.cpu.integer_matrix import EXPONENT, HALVES, STREAMS
+from kvferry.kernels.cpu.matrix import VECTORS_PER_ITEM
+from kvferry.kernels.cpu.product import Product
+from kvferry.kernels.cpu.program import OperationCode, T, item_rows, read_record
+from kvferry.kernels.cpu.target import Target
+from kvferry.kernels.cpu.tiles import TILE_ROWS, Tile, row_tiles
+from kvferry.kernels.operands import Activation
+from kvferry.kernels.quantization import SMALLEST_SCALE
+
+BLOCK_ROWS = 48  # their sums stay in the first-level cache, beside one group's weights
+AHEAD_WORDS = 512  # of each stream
+PREFETCH_FROM_ROWS = 2 * TILE_ROWS + 1  # with fewer, memory is the limit, and the processor prefetches better by itself
+
+
+class RoundArguments(NamedTuple, Generic[T]):
+    x: T
+    y: T  # [group, row, record]
+    inputs: T
+
+
+class WeightArguments(NamedTuple, Generic[T]):
+    factors: T
+    groups: T
+    stream_words: T
+
+
+def record_words(coding: Coding) -> int:
+    """One group of one row: its integers, their scale, and their scaled sum times what the product needs of it."""
+    return coding.operand_words + 2
+
+
+def round_inputs(module: Any, target: Target, coding: Coding) -> None:
+    code = OperationCode(module, target)
+    given: RoundArguments[Value] = read_record(code.record, RoundArguments._fields, RoundArguments)
+    padded, whole = code.stack(F32, coding.group), given.inputs // coding.group
+
+    def round_group(x: Pointer, row: Value, group: Value) -> None:
+        y = given.y.as_pointer(F32) + (group * code.step.rows + row) * record_words(coding)
+        values = [(x + at).load() for at in range(0, coding.group, code.lanes)]
+        scale = _scale_for(values, coding)
+        inverse, operand = 1.0 / scale, I8 if coding.operand_bits == 8 else I16
+        raised = [code.fma(each, inverse, numerics.ROUNDER) for each in values]
+        for index, each in enumerate(raised):
+            (y.of(operand) + index * code.lanes).store(each.cast("bitcast", I32).cast("trunc", operand))
+        y[coding.operand_words] = scale
+        if coding.offset or coding.has_lows:
+            total = reduce(Value.__add__, (each - numerics.ROUNDER for each in raised)).fold(Value.__add__)
+            y[coding.operand_words + 1] = total * scale * float(-coding.offset or 1)
+
+    for row in item_rows(code):
+        x = given.x.as_pointer(F32) + row * given.inputs
+        with code.loop(0, whole) as group:
+            round_group(x + group * coding.group, row, group)
+        with code.when(whole * coding.group < given.inputs):
+            for at in range(0, coding.group, code.lanes):
+                column = whole * coding.group + at
+                (padded + at).store((x + column).load(code.lane_numbers(column) < given.inputs.cast("trunc", I32)))
+            round_group(padded, row, whole)
+    code.finish()
+
+
+def _scale_for(values: list[Value], coding: Coding) -> Value:
+    """Not finite if any value isn't, so that such a fault shows in the result."""
+    code = values[0].code
+    sizes = reduce(code.max, (each.cast("bitcast", I32) & 0x7FFFFFFF for each in values))  # as integers, NaN is largest
+    least = sizes.fold(code.max).cast("bitcast", F32) * (1 / (2 ** (coding.operand_bits - 1) - 1))
+    least = code.max(code.value(SMALLEST_SCALE), least)
+    if coding.bits < 16:
+        return least
+    squares = reduce(lambda total, each: code.fma(each, each, total), values[1:], values[0] * values[0])
+    by_length = code.intrinsic("sqrt", squares.fold(Value.__add__)) * (1 / LONGEST_WIDE_GROUP)
+    # A power of two, so that the larger values keep all their bits if they have few.
+    return ((code.max(by_length, least) * 2.0).cast("bitcast", I32) & EXPONENT).cast("bitcast", F32)
+
+
+def integer_product(module: Any, target: Target, coding: Coding, activation: Activation | None, gated: bool) -> None:
+    _sums_function(module, target, coding)
+    code = OperationCode(module, target)
+    product, width = Product(code, activation, gated), VECTORS_PER_ITEM * code.lanes
+    given = product.given
+    weights: WeightArguments[Value] = read_record(product.more_arguments, WeightArguments._fields, WeightArguments)
+    (first, end), sums = product.own_rows(), code.stack(F32, BLOCK_ROWS * width)
+    with code.loop(0, (end - first) * width, code.lanes) as at:
+        (sums + at).store(code.spread(0.0))
+    before = product.item * weights.groups
+    arguments = (
+        end - first,
+        weights.groups,
+        given.x + first * (4 * record_words(coding)),
+        code.step.rows * record_words(coding),
+        given.weights + before * (4 * coding.words // HALVES * code.lanes),
+        weights.stream_words,
+        weights.factors + before * (2 * (1 + coding.has_lows) * width),
+        sums.address,
+    )
+    code.call("sums", VOID, *(each.ir for each in arguments))
+    with code.loop(first, end) as row:
+        product.finish(sums + (row - first) * width, row, product.item * VECTORS_PER_ITEM, VECTORS_PER_ITEM)
+    code.finish()
+
+
+def _sums_function(module: Any, target: Target, coding: Coding) -> None:
+    """Group by group, so that each weight comes from memory once and then from the first-level cache.
+
+    A function of its own, or else the activation's constants would take registers from the sums.
+    """
+    code = Code(module, target, "sums", 8)
+    code.function.attributes.add("noinline")
+    rows, groups, x, x_stride, weights, stream_words, stored_factors, sums = code.arguments
+    width, slab = VECTORS_PER_ITEM * code.lanes, coding.words // HALVES * code.lanes
+    factors = code.stack(F32, (1 + coding.has_lows) * width)
+    share = code.select(rows >= PREFETCH_FROM_ROWS, code.value(slab << 8) // rows, 0)  # of a row, in 256ths of a word
+    with code.loop(0, groups) as group:
+        stored = stored_factors.as_pointer(I16) + group * ((1 + coding.has_lows) * width)
+        for at in range(0, (1 + coding.has_lows) * width, code.lanes):
+            (factors + at).store(numerics.widen((stored + at).load(), torch.bfloat16))
+        start = weights.as_pointer(I32) + group * slab
+        fetched = code.variable(0)
+        for row, count in row_tiles(code, code.value(0), rows):
+            _prefetch(start, stream_words, fetched, (row + count) * share >> 8)
+            records = x.as_pointer(F32) + (group * x_stride + row * record_words(coding))
+            for height in code.cases(count, range(1, TILE_ROWS + 1)):
+                together = VECTORS_PER_ITEM if Tile.fits(target, height, VECTORS_PER_ITEM) else 2
+                with code.loop(0, VECTORS_PER_ITEM, together) as vector:
+                    tile = Tile(code, height, together, coding.multiply_add)
+                    _multiply(tile, coding, records, start + vector * HALVES * stream_words, stream_words)
+                    own = sums.as_pointer(F32) + (row * width + vector * code.lanes)
+                    _add_scaled(tile, coding, records, factors + vector * code.lanes, own)
+    code.finish()
+
+
+def _prefetch(weights: Pointer, stream_words: Value, fetched: Variable, end: Value) -> None:
+    """Each tile fetches its share of a later group, so that memory is busy all the while."""
+    with weights.code.repeat_while(lambda: fetched.value < end):
+        for stream in range(STREAMS):
+            (weights + stream_words * stream + fetched.value + AHEAD_WORDS).prefetch()
+        fetched.value += CACHE_LINE // 4
+
+
+def _multiply(tile: Tile, coding: Coding, records: Pointer, weights: Pointer, stream_words: Value) -> None:
+    code, words = tile.code, coding.words // HALVES
+    streams = [weights + stream_words * number for number in range(tile.vectors * HALVES)]
+
+    def add(word: Value, half: int, index: int) -> None:
+        inputs = records + (word * coding.slices + (half * words * coding.slices + index))
+        tile.add(
+            lambda row: inputs[row * record_words(coding)].cast("bitcast", I32),
+            lambda n: coding.unpack((streams[n * HALVES + half] + word * code.lanes).load(), index),
+        )
+
+    unroll = min(words, max(1, 4 // coding.slices))
+    with code.loop(0, words, unroll) as first:
+        for offset in range(unroll):
+            for half in range(HALVES):
+                for index in range(coding.slices):
+                    add(first + offset, half, index)
+
+
+def _add_scaled(tile: Tile, coding: Coding, records: Pointer, factors: Pointer, sums: Pointer) -> None:
+    code, width = tile.code, VECTORS_PER_ITEM * tile.code.lanes
+    for row, totals in enumerate(tile.sums):
+        scale, total = (records[row * record_words(coding) + coding.operand_words + n] for n in range(2))
+        for index, exact in enumerate(totals):
+            place, own = sums + (row * width + index * code.lanes), factors + index * code.lanes
+            dot = exact.value.cast("sitofp", F32)
+            result = code.fma(code.fma(dot, scale, total) if coding.offset else dot * scale, own.load(), place.load())
+            place.store(code.pin(code.fma((own + width).load(), total, result) if coding.has_lows else result))
