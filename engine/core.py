@@ -128,8 +128,9 @@ def start_engine(blueprint: Blueprint, executor: Executor, link: Link, name: str
     executor.call("allocate", layout, max_model_len)
     shape = replace(blueprint.kv_shape(blueprint.shards[0]), kv_heads=blueprint.spec.kv_heads)
     lease = Lease(name, layout, Home(link.address, link.node, shape.block_bytes // layout.units_per_block))
-    scheduler = Scheduler(lease, settings.max_num_seqs, identity if settings.enable_prefix_caching else None)
+    keys_from = identity if settings.enable_prefix_caching else None
+    scheduler = Scheduler(lease, settings.max_num_seqs, keys_from, settings.speculative_tokens)
     shipping = Shipping(executor, layout, shape, [shard.own.kv_heads for shard in blueprint.shards], identity)
     engine = Engine(scheduler, executor, link, shipping, max_model_len)
-    engine.overlaps = traits.overlaps
+    engine.overlaps = traits.overlaps and not settings.speculative_tokens  # a guess needs the last step's token
     return engine

@@ -9,6 +9,8 @@ class Counters:
     generated_tokens: int = 0
     prefill_tokens: int = 0  # really computed: recomputing counts, and cache hits don't
     cached_tokens: int = 0
+    guessed_tokens: int = 0  # by speculation
+    accepted_tokens: int = 0  # the guesses that were right
     preemptions: int = 0
     recomputed_tokens: int = 0
     copied_blocks: int = 0

@@ -28,6 +28,7 @@ class Entry(NamedTuple):
     picks: slice
     scores: slice
     pools: slice
+    guesses: list[int]  # the tokens from `end` on, each with a row and a pick after the sequence's own
 
 
 @dataclass
@@ -41,9 +42,9 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, lease: Lease, max_num_seqs: int, identity: bytes | None) -> None:
+    def __init__(self, lease: Lease, max_num_seqs: int, identity: bytes | None, speculative_tokens: int = 0) -> None:
         """`identity` names the model in prefix keys. None turns prefix caching off."""
-        self.lease, self.max_num_seqs = lease, max_num_seqs
+        self.lease, self.max_num_seqs, self.speculative_tokens = lease, max_num_seqs, speculative_tokens
         self.counters = Counters()
         # Both in order of priority.
         self.waiting: dict[int, Sequence] = {}
@@ -154,7 +155,8 @@ class Scheduler:
         if not copies_only and self.lease.exhausted and self._is_anyone_stuck():
             self._preempt(next(reversed(self.running.values())))
         step = Step(Plan(copies=[]), self.lease.granted)
-        for sequence in () if copies_only else self._candidates(ahead):
+        candidates = [] if copies_only else self._candidates(ahead)
+        for sequence in candidates:
             budget = self.lease.layout.chunk - step.rows
             if budget == 0 or len(step.entries) == self.max_num_seqs:
                 break
@@ -162,11 +164,13 @@ class Scheduler:
                 sequence, min(len(sequence.tokens) + (sequence in ahead), sequence.planned + budget)
             )
             if sequence.warming:
-                step.entries.append(
-                    Entry(sequence, sequence.stint, sequence.planned, sequence.planned, *[slice(0)] * 3)
-                )
+                at, nothing = sequence.planned, slice(0)
+                step.entries.append(Entry(sequence, sequence.stint, at, at, nothing, nothing, nothing, []))
             elif end > sequence.planned:  # or else it sits this step out
                 self._enter(step, sequence, end, ahead.get(sequence))
+                if self.speculative_tokens and end == len(sequence.tokens) and sequence.generated:
+                    others = len(candidates) - len(step.entries)  # each keeps a row
+                    self._speculate(step, self.lease.layout.chunk - step.rows - others, len(candidates))
         step.plan.copies, self.lease.copies = self.lease.copies, []
         return step if step.entries or step.plan.copies else None
 
@@ -174,7 +178,7 @@ class Scheduler:
         self._count(step)
         self.lease.stepped(step.granted)
         events = []
-        for sequence, stint, _, end, picks, scores, pools in step.entries:
+        for sequence, stint, _, end, picks, scores, pools, guesses in step.entries:
             if sequence.stint != stint:
                 continue  # aborted or preempted since the step was planned
             self.lease.advance(sequence, end)
@@ -188,8 +192,9 @@ class Scheduler:
                 sequence.alone = False
                 prompt_scores, sequence.scores = sequence.scores, None
                 samples = outcome.samples[picks]
+                kept = 1 + self._count_right(guesses, samples)
                 for number, each in enumerate([sequence, *self._fork(sequence)]):
-                    events.append(self._append(each, samples[number : number + 1], prompt_scores))
+                    events.append(self._append(each, samples[number : number + kept], prompt_scores))
         return events
 
     def roll_back(self, step: Step) -> None:
@@ -216,7 +221,7 @@ class Scheduler:
         """Not those that end with their pick, nor those that fork at it."""
         return {
             sequence: picks.start
-            for sequence, stint, _, _, picks, _, _ in step.entries
+            for sequence, stint, _, _, picks, *_ in step.entries
             if sequence.stint == stint and len(step.plan.picks[picks]) == 1 < sequence.max_tokens - sequence.generated
         }
 
@@ -244,14 +249,40 @@ class Scheduler:
             plan.pools.append(slice(step.rows + max(0, sequence.pooled - start), step.rows + end - start))
         step.rows += end - start
         if end >= len(sequence.tokens) and sequence.max_tokens:
-            banned = sequence.request.stop_ids if generated < params.min_tokens else frozenset()
-            history = sequence.tokens[:] if params.has_penalties else []
-            allowed, banned = (sequence.guide.allowed(banned), frozenset()) if sequence.guide else (None, banned)
-            for choice in (sequence.choice, *sequence.followers):
-                plan.picks.append(Pick(step.rows - 1, params, choice, generated, banned, history, allowed))
+            pick = _pick(step.rows - 1, sequence, generated, sequence.guide, [])
+            plan.picks += [pick, *(pick._replace(choice=choice) for choice in sequence.followers)]
         spans = slice(picks, len(plan.picks)), slice(scores, len(plan.scores)), slice(pools, len(plan.pools))
-        step.entries.append(Entry(sequence, sequence.stint, start, end, *spans))
+        step.entries.append(Entry(sequence, sequence.stint, start, end, *spans, []))
         sequence.planned, sequence.stepless = end, False
+
+    def _speculate(self, step: Step, rows: int, sharing: int) -> None:
+        """Add guesses to the last entry. A wrong one leaves KV past the committed tokens, which is written over."""
+        entry = step.entries[-1]
+        sequence, guide = entry.sequence, None
+        most = min(self.speculative_tokens, rows, sequence.max_tokens - sequence.generated - 1)
+        for token in sequence.lookup.guess(sequence.tokens, most, sharing):
+            if sequence.guide:
+                guide = guide or sequence.guide.copy()
+                guide.advance(token)
+            end = entry.end + len(entry.guesses) + 1
+            if (guide and guide.is_over) or self.lease.extend(sequence, end) < end:
+                break
+            entry.guesses.append(token)
+            step.plan.picks.append(
+                _pick(step.rows, sequence, sequence.generated + len(entry.guesses), guide, entry.guesses)
+            )
+            step.rows += 1
+        if entry.guesses:
+            tokens = step.plan.chunks[-1].token_ids + entry.guesses
+            step.plan.chunks[-1] = Chunk(entry.start, tokens, [table[:] for table in sequence.tables])
+            step.entries[-1] = entry._replace(picks=slice(entry.picks.start, len(step.plan.picks)))
+
+    def _count_right(self, guesses: list[int], samples: list[Sample]) -> int:
+        """A guess is right if it was sampled. Then so is the sample after it: the noise depends on position alone."""
+        right = next((n for n, guess in enumerate(guesses) if guess != samples[n].token), len(guesses))
+        self.counters.guessed_tokens += len(guesses)
+        self.counters.accepted_tokens += right
+        return right
 
     def _fork(self, parent: Sequence) -> list[Sequence]:
         children = [self._new_sequence(parent.request, choice, parent.tokens[:]) for choice in parent.followers]
@@ -280,6 +311,9 @@ class Scheduler:
                 event.finish_reason = "error" if event.error else "stop" if guide.is_over else event.finish_reason
             if event.finish_reason:
                 break
+        if len(event.token_ids) > 1:  # the guesses that were right have their KV
+            sequence.planned = len(sequence.tokens) - 1
+            self.lease.advance(sequence, sequence.planned)
         if sequence.request.pooling:
             length = max(float(np.linalg.norm(sequence.hidden_sum)), 1e-30)
             event.embedding = np.asarray(sequence.hidden_sum / length, "<f4").tobytes()
@@ -316,3 +350,11 @@ class Scheduler:
         for sequence, _, start, end, *_ in step.entries:
             decodes = sequence.generated > 0 and end >= len(sequence.tokens)
             counters.prefill_tokens += end - start - decodes
+
+
+def _pick(row: int, sequence: Sequence, generated: int, guide: Guide | None, guesses: list[int]) -> Pick:
+    params = sequence.request.params
+    banned = sequence.request.stop_ids if generated < params.min_tokens else frozenset()
+    history = sequence.tokens + guesses if params.has_penalties else []
+    allowed, banned = (guide.allowed(banned), frozenset()) if guide else (None, banned)
+    return Pick(row, params, sequence.choice, generated, banned, history, allowed)

@@ -10,6 +10,7 @@ from kvferry.engine.cache.keys import PrefixKeys
 from kvferry.engine.cache.messages import Parcel
 from kvferry.engine.request import Request, TokenLogprobs
 from kvferry.engine.sampling.grammars import Guide
+from kvferry.engine.sampling.lookup import Lookup
 
 
 @dataclass(eq=False, slots=True)
@@ -24,6 +25,7 @@ class Sequence:
     pooled: int = 0  # the position from which hidden states have yet to be summed
     hidden_sum: NDArray[np.float64] | float = 0.0
     guide: Guide | None = None
+    lookup: Lookup = field(default_factory=Lookup)
     cached_tokens: int | None = None  # known from its first admission
     alone: bool = False
     warming: bool = False  # it has no real tokens, and only brings a prefix into the cache

@@ -14,6 +14,8 @@ COUNTERS = {
     "generated_tokens": "Tokens sampled.",
     "prefill_tokens": "Prompt tokens computed, and tokens computed again.",
     "cached_tokens": "Prompt tokens that were taken from a cache.",
+    "guessed_tokens": "Tokens that speculation guessed.",
+    "accepted_tokens": "Guesses that were right.",
     "preemptions": "Sequences stopped for lack of blocks.",
     "recomputed_tokens": "Tokens whose KV was dropped at a preemption.",
     "copied_blocks": "Blocks copied on write.",

@@ -4,6 +4,7 @@ import pytest
 
 from kvferry.engine.cache.lease import LOOKAHEAD
 from kvferry.engine.cache.pool import BlockPool
+from kvferry.engine.sampling.lookup import Lookup
 from support.simulation import World
 
 
@@ -21,8 +22,10 @@ def calm(seed):
     return live(World(seed), {})
 
 
-def stormy(seed):
-    world = World(seed, replicas=3, tier=seed % 2, faults=0.05)
+def stormy(seed, monkeypatch=None):
+    world = World(seed, replicas=3, tier=seed % 2, faults=0.05, speculative_tokens=20 if monkeypatch else 0)
+    if monkeypatch:
+        monkeypatch.setattr(Lookup, "guess", world.guess)
     faults = [
         world.restart_manager,
         lambda: world.replace_replica(drain=True),
@@ -51,6 +54,12 @@ def test_several_replicas_under_crashes_drains_and_lost_messages(seeds):
         "rollbacks",
     ]
     assert [kind for kind in kinds if totals[kind] < 10] == []
+
+
+def test_guesses_right_and_wrong_alter_no_reply_and_leak_no_block(monkeypatch):
+    totals = sum((stormy(seed, monkeypatch) for seed in range(12)), Counter())
+    assert totals["guessed_tokens"] > 2 * totals["accepted_tokens"] > 2000
+    assert [kind for kind in ("swapped_in_blocks", "migrations", "rollbacks", "loans") if totals[kind] < 10] == []
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -72,8 +72,9 @@ class ToyModel(Executor):
             (self.swap if kind == "swap_out" else self.blocks)[target] = contents
         seen, row = {}, 0
         for chunk in plan.chunks:
+            groups = [self._attend(chunk, group, table) for group, table in enumerate(chunk.tables)]
+            seen |= dict(enumerate(map(sum, zip(*groups, strict=True)), row))
             row += len(chunk.token_ids)
-            seen[row - 1] = sum(self._attend(chunk, group, table) for group, table in enumerate(chunk.tables))
         if self.interrupt:
             self.interrupt = False
             raise Interrupted
@@ -92,16 +93,17 @@ class ToyModel(Executor):
         assert keys.all() and (groups == group).all(), "a slot was read before it was written"
         new = list(itertools.accumulate(chunk.token_ids, chain, initial=int(keys[-1]) if old else 0))[1:]
         self.blocks[blocks[old:], 0, offsets[old:]], self.blocks[blocks[old:], 1, offsets[old:]] = new, group
-        return sum([*keys.tolist(), *new][layout.oldest_seen(group, end - 1) - first :])
+        sums = [0, *itertools.accumulate([*keys.tolist(), *new])]
+        return [sums[at + 1 - first] - sums[layout.oldest_seen(group, at) - first] for at in range(chunk.start, end)]
 
 
 class World:
     """Time is counted in ticks. In one, each replica takes a step."""
 
-    def __init__(self, seed, replicas=1, tier=False, faults=0.0):
+    def __init__(self, seed, replicas=1, tier=False, faults=0.0, speculative_tokens=0):
         self.random = random.Random(seed)
         self.windows = self.random.choice([(None,), (None,), (24, None), (40,), (17, 17, None)])
-        self.faults, self.now = faults, 0
+        self.faults, self.now, self.speculative_tokens = faults, 0, speculative_tokens
         self.manager = CacheManager(0, "always")
         self.paused = False
         self.tier = {} if tier else None
@@ -121,7 +123,8 @@ class World:
         model, lease = ToyModel(layout), Lease(name, layout, Home(name, "node", 128))
         shipping = Shipping(model, layout, KVShape(1, layout.block_size, 1, 1, torch.float32), [range(1)], IDENTITY)
         link = Link(self._send, lambda order: self._fetch(name, order), lambda units: self._later(self._store, units))
-        self.engines[name] = Engine(Scheduler(lease, choose([2, 5, 64]), IDENTITY), model, link, shipping, LONGEST)
+        scheduler = Scheduler(lease, choose([2, 5, 64]), IDENTITY, self.speculative_tokens)
+        self.engines[name] = Engine(scheduler, model, link, shipping, LONGEST)
 
     def submit(self, length=None, max_tokens=None, n=None):
         length = length or self.random.choice([1, 16, 32, self.random.randrange(1, 140)])
@@ -134,6 +137,12 @@ class World:
         self.requests[request.id], self.replies[request.id] = request, [[] for _ in range(params.n)]
         self._place(request.id)
         return request.id
+
+    def guess(self, tokens, most, _):
+        """Stands in for the lookup, since the toy's replies never repeat. It is right four times in five."""
+        choice = self.random.choice([0, 0, 0, 1, 2])
+        request = Request("", tokens, SamplingParams(max_tokens=max(0, most)), frozenset(), {})
+        return [token + self._chance(0.2) for token in expected_reply(request, choice, self.windows)]
 
     def abort(self):
         if self.homes:
