@@ -31,6 +31,13 @@ class Stored(NamedTuple):
     units: dict[int, list[Unit]]  # by choice
 
 
+class Wait(NamedTuple):
+    """For a request's next event."""
+
+    since: float
+    first: bool  # on this replica
+
+
 class Traffic:
     """Its methods run on the event loop, but for those that say otherwise."""
 
@@ -52,8 +59,7 @@ class Traffic:
         self._ended: list[str] = []
         self._flushed = 0.0
         self._timer: asyncio.TimerHandle | None = None
-        self._silent: set[str] = set()  # requests that have had no event yet
-        self._waiting_since: dict[str, float] = {}
+        self._waits: dict[str, Wait] = {}  # by request, in the engine's thread
 
     def submit(self, submission: Submission) -> None:
         channel, request, cause, luggage, waited = submission
@@ -66,8 +72,7 @@ class Traffic:
 
         def add(guides: dict[int, Guide] | None = None) -> None:
             self._scheduler.add(request, guides)
-            self._waiting_since[request.id] = since
-            self._silent.add(request.id)
+            self._waits[request.id] = Wait(since, first=True)
             self._scheduler.counters.migrations += cause == "migration"
             self._scheduler.counters.resumes += cause == "resume"
             for sequence in self._scheduler.sequences(request.id):
@@ -187,13 +192,11 @@ class Traffic:
         """First and last tokens go at once. The others are gathered, and the event loop is woken once for them."""
         requests = {event.request_id for event in events}
         finishing = {event.request_id for event in events if event.finish_reason}
-        urgent = bool(finishing) or not self._silent.isdisjoint(requests)
-        self._silent -= requests
-        now = time.monotonic()
+        urgent, now = bool(finishing), time.monotonic()
         for request_id, index in {event.request_id: event.index for event in events}.items():
-            if since := self._waiting_since.get(request_id):  # the replica's own trial has none
-                observe(self.timings, "between_tokens" if index else "first_token", now - since)
-                self._waiting_since[request_id] = now
+            if wait := self._waits.get(request_id):  # the replica's own trial has none
+                observe(self.timings, "between_tokens" if index else "first_token", now - wait.since)
+                urgent, self._waits[request_id] = urgent or wait.first, Wait(now, first=False)
         self._send(events, [each for each in finishing if not self._scheduler.sequences(each)], urgent)
         for request_id in requests if self._hands_over else ():
             sequences = self._scheduler.sequences(request_id)
@@ -202,7 +205,7 @@ class Traffic:
 
     def _send(self, notices: list[Any], ended: list[str], urgent: bool) -> None:
         for request_id in ended:
-            self._waiting_since.pop(request_id, None)
+            self._waits.pop(request_id, None)
         with self._lock:
             first = not self._pending
             self._pending += notices
@@ -214,7 +217,6 @@ class Traffic:
         for request_id, choice in targets:
             self._scheduler.abort(request_id, choice)
         ended = [request_id for request_id, _ in targets if not self._scheduler.sequences(request_id)]
-        self._silent.difference_update(ended)
         self._send([], ended, urgent=False)
 
     def _move(self, request_id: str, cause: Literal["migration", "handover"], only_waiting: bool = False) -> None:
@@ -223,8 +225,7 @@ class Traffic:
         if not sequences or (only_waiting and not untouched):
             return
         packed = self._loop.engine.move_out(request_id)
-        self._silent.discard(request_id)
-        del self._waiting_since[request_id]
+        del self._waits[request_id]
         luggage = None
         if packed:
             luggage = Luggage(self._address, request_id, {choice: tokens for choice, (tokens, _) in packed.items()})

@@ -22,6 +22,7 @@ from kvferry.engine.environment import warn_of_mistyped_variables
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.identity import model_identity
 from kvferry.engine.models.preflight import check_checkpoint
+from kvferry.engine.text.tokenizer import Tokenizer
 from kvferry.kernels.selection import devices_of
 
 # Above any prompt that the ingress lets in. Serve's own limit is 4 MiB.
@@ -55,7 +56,8 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
         )
 
     first = next(iter(blueprints.values()))
-    model, text = describe_model(settings, first, first.settings.max_model_len or first.spec.context)
+    words = Tokenizer(first.source, settings.chat_template)
+    model, text = describe_model(settings, first, words, first.settings.max_model_len or first.spec.context)
     # Its name changes with the cache's settings and the model, so an update never meets the old manager's state.
     digest = hashlib.sha256(repr((identities, settings.served_model_name, local.cache)).encode()).hexdigest()
     manager = ManagerSpec(f"cache-manager-{digest[:16]}", settings.cache.transfers)

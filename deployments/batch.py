@@ -24,6 +24,7 @@ from kvferry.deployments.refusals import describe
 from kvferry.deployments.text_work import TextWork
 from kvferry.engine import LLM, ConfigError, InvalidRequest
 from kvferry.engine.request import Request, TokenEvent
+from kvferry.engine.text.tokenizer import Tokenizer
 
 ROUTES: dict[str, tuple[Any, Any]] = {
     "/v1/chat/completions": (ChatBody, Api.chat),
@@ -65,9 +66,10 @@ def run_batch(source: Path, target: Path, settings: AppSettings) -> int:
 class Batch:
     def __init__(self, settings: AppSettings, output: BinaryIO, progress: Any) -> None:
         pool = next(iter(settings.pools.values()))
-        self._llm = LLM(settings.model, **pool.engine.model_dump(exclude_unset=True))
-        model, text_spec = describe_model(settings, self._llm.blueprint, self._llm.max_model_len)
-        text = TextWork(text_spec)
+        self._llm = LLM(settings.model, skip_tokenizer_init=True, **pool.engine.model_dump(exclude_unset=True))
+        tokenizer = self._llm.tokenizer = Tokenizer(self._llm.blueprint.source, settings.chat_template)
+        model, text_spec = describe_model(settings, self._llm.blueprint, tokenizer, self._llm.max_model_len)
+        self._llm.limits, text = model.limits, TextWork(text_spec, tokenizer)
 
         async def ask_text(method: str, *arguments: Any) -> Any:
             return getattr(text, method)(*arguments)

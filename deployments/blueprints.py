@@ -30,9 +30,11 @@ def anchored(settings: AppSettings) -> AppSettings:
     return settings.model_copy(update={"model": model, "cache": cache})
 
 
-def describe_model(settings: AppSettings, blueprint: Blueprint, context: int) -> tuple[ServedModel, TextSpec]:
+def describe_model(
+    settings: AppSettings, blueprint: Blueprint, tokenizer: Tokenizer, context: int
+) -> tuple[ServedModel, TextSpec]:
     """What the API and its text work need to know."""
-    spec, tokenizer = blueprint.spec, Tokenizer(blueprint.source, settings.chat_template)
+    spec = blueprint.spec
     limits = Limits(spec.vocab_size, context, blueprint.eos_ids | tokenizer.eos_ids)
     tool_format = format_of(tokenizer.template) if settings.tool_call_format == "auto" else settings.tool_call_format
     model = ServedModel(settings, limits, spec.embedding_size or spec.hidden_size, tool_format)

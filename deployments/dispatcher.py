@@ -1,12 +1,10 @@
 """Sees each request through to its end, on however many replicas that takes."""
 
 import asyncio
-import itertools
 import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 from ray.exceptions import RayError
@@ -19,44 +17,18 @@ from kvferry.cluster.messages import Moved, Submission
 from kvferry.cluster.routing import route
 from kvferry.cluster.tasks import spawn
 from kvferry.deployments.channel import Channel, Leg, Lost
+from kvferry.deployments.flights import CRASHES_BEFORE_ALONE, Flight, Party
 from kvferry.deployments.refusals import Unavailable
 from kvferry.engine.cache.keys import PrefixKeys
-from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.request import Request, TokenEvent
 
 Events = AsyncGenerator[list[TokenEvent], None]
 
 POLL_SECONDS = 1.0
 LOCATE_SECONDS = 0.05  # a slow cache manager costs a request its affinity, and no more
-CRASHES_BEFORE_ALONE = 2
 MOST_CRASHES = 4  # in a row, with no token between them
 
 logger = logging.getLogger(__name__)
-
-
-class Flight:
-    """A request and what it has delivered: all that another replica needs to go on with it."""
-
-    def __init__(self, request: Request, deliver: Callable[[TokenEvent], None]) -> None:
-        self.request, self._deliver = request, deliver
-        self.choices = {choice: list(tokens) for choice, tokens in request.choices.items()}
-        self.crashes, self.heard = 0, time.monotonic()
-        self._legs = itertools.count()
-
-    def next_leg(self) -> Request:
-        """Each leg has an id of its own, so that nothing from an earlier one can be taken for it."""
-        choices = {choice: list(tokens) for choice, tokens in self.choices.items()}
-        alone = self.crashes >= CRASHES_BEFORE_ALONE
-        return replace(self.request, id=f"{self.request.id}/{next(self._legs)}", choices=choices, alone=alone)
-
-    def on_event(self, event: TokenEvent) -> bool:
-        self.crashes, self.heard = 0, time.monotonic()
-        self.choices[event.choice] += event.token_ids
-        if event.finish_reason:
-            del self.choices[event.choice]
-        event.request_id = self.request.id
-        self._deliver(event)
-        return not self.choices
 
 
 class Dispatcher:
@@ -93,61 +65,14 @@ class Dispatcher:
         return batches
 
     async def _generate(self, requests: Sequence[Request]) -> Events:
-        events: list[TokenEvent] = []
-        failures: list[Exception] = []
-        changed, left, silent = asyncio.Event(), len(requests), {request.id for request in requests}
-
-        def end(error: Exception | None = None) -> None:
-            failures.extend([error] if error else [])
-            changed.set()
-            for task in tasks:
-                task.cancel()
-            leave_queue(silent.copy())
-
-        def leave_queue(ids: set[str]) -> None:
-            for request_id in ids & silent:
-                silent.remove(request_id)
-                leave()
-
-        def deliver(event: TokenEvent) -> None:
-            leave_queue({event.request_id})
-            if event.error:
-                end(InvalidRequest(event.error))
-            elif len(events) >= self._limits.max_unread_tokens:
-                events.clear()
-                end(
-                    Unavailable(
-                        "The reply was read too slowly, so it was ended. Read it as it comes.", 408, "slow_reader"
-                    )
-                )
-            elif not failures:
-                events.append(event)
-                changed.set()
-
-        async def fly(request: Request) -> None:
-            nonlocal left
-            try:
-                await self._fly(Flight(request, deliver))
-            except Exception as error:
-                end(error)
-            left -= 1
-            changed.set()
-
-        with self.queueing(len(requests)) as leave:
-            tasks = [spawn(fly(request)) for request in requests]
+        with self.queueing(len(requests)) as leave_queue:
+            party = Party(requests, self._fly, leave_queue, self._limits.max_unread_tokens)
             try:
                 yield []
-                while left or events or failures:
-                    if events:
-                        batch, events[:] = events[:], []
-                        yield batch
-                    elif failures:
-                        raise failures[0]
-                    else:
-                        changed.clear()
-                        await changed.wait()
+                while batch := await party.next_events():
+                    yield batch
             finally:
-                end()
+                party.end()
 
     async def watch(self) -> None:
         while True:

@@ -44,4 +44,14 @@ def isolation(folder: Path) -> dict[str, str]:
 def tuning() -> dict[str, str]:
     """Ray shares the cores with the kernels, so it should do as little as it can."""
     fast = FAST_SERVE | ({} if sys.platform == "linux" else {"RAY_SERVE_ENABLE_HA_PROXY": "0"})
-    return fast | {"RAY_worker_niceness": "0"}
+    return fast | {
+        "RAY_worker_niceness": "0",
+        "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
+        "RAY_raylet_report_resources_period_milliseconds": "500",  # there is no other node to tell
+        # With no dashboard, nobody reads Ray's own metrics and events. /metrics doesn't use them.
+        "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+        "RAY_enable_metrics_collection": "0",
+        "RAY_task_events_report_interval_ms": "0",
+        "RAY_enable_timeline": "0",
+        "RAY_event_stats": "0",
+    }

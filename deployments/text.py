@@ -1,9 +1,11 @@
 """The Tokenizer and Detokenizer deployments: shells over the classes that `LLM` uses."""
 
 import asyncio
+import os
+import sys
 from collections.abc import AsyncIterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ray.serve.handle import DeploymentHandle
 
@@ -16,13 +18,16 @@ from kvferry.engine.errors import EngineFailure, InvalidRequest
 from kvferry.engine.request import TokenEvent
 from kvferry.engine.text.detokenizer import Detokenizer
 
+if TYPE_CHECKING:
+    from kvferry.engine.text.tokenizer import Tokenizer
+
 FIND_ATTEMPTS = 20  # a new replica reaches each process's router at its own time
 
 
 class TokenizerDeployment:
     def __init__(self, spec: TextSpec) -> None:
         log_to_stderr()
-        self._work = TextWork(spec)
+        self._work = TextWork(spec, _load_tokenizer(spec))
         self._compilers = ThreadPoolExecutor(4)  # apart, so that costly grammars keep no text waiting
 
     async def ping(self) -> None:
@@ -58,6 +63,20 @@ class DetokenizerDeployment(TokenizerDeployment):
                 return
             await asyncio.sleep(0.05)
         raise EngineFailure(f"Replica {replica} has left its pool.")
+
+
+def _load_tokenizer(spec: TextSpec) -> "Tokenizer":
+    """With torch hidden from transformers, which halves the time and takes a third of the memory."""
+    if hidden := "torch" not in sys.modules:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        from kvferry.engine.text.tokenizer import Tokenizer
+
+        return Tokenizer(spec.source, spec.chat_template)
+    finally:
+        if hidden:
+            del sys.modules["torch"]
 
 
 def _add_text(detokenizer: Detokenizer, notices: list[Notice], address: str) -> list[TokenEvent | Moved]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.models.source import ModelSource
@@ -11,6 +11,9 @@ from kvferry.engine.sampling.constraints import StructuredOutputsParams
 from kvferry.engine.sampling.grammar_check import GrammarCheck
 from kvferry.engine.sampling.grammars import Grammars, expression
 from kvferry.engine.text.tools import FORMATS, FormatName, Message, ToolUse, call_grammar
+
+if TYPE_CHECKING:  # the ingress knows these classes, and has no use for transformers
+    from kvferry.engine.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -22,17 +25,12 @@ class TextSpec:
 
 
 class TextWork:
-    def __init__(self, spec: TextSpec) -> None:
-        from kvferry.engine.text.tokenizer import (
-            Tokenizer,  # the ingress knows this class, and has no use for transformers
-        )
-
-        self._spec, self.tokenizer = spec, Tokenizer(spec.source, spec.chat_template)
-        self._longest_token = self.tokenizer.longest_token
+    def __init__(self, spec: TextSpec, tokenizer: "Tokenizer") -> None:
+        self._spec, self.tokenizer = spec, tokenizer
 
     def encode(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         context = self._spec.limits.max_model_len
-        if (least := -(-(size := max(map(len, texts))) // self._longest_token)) > context:
+        if (least := -(-(size := max(map(len, texts))) // self.tokenizer.longest_token)) > context:
             raise InvalidRequest(
                 f"The maximum context length is {context} tokens, but this text of {size} characters "
                 f"has at least {least}. Shorten it.",

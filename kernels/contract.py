@@ -170,6 +170,10 @@ class Backend(ABC):
         """
         return forward
 
+    def compile_head(self, head: Head, width: int, max_rows: int) -> Head:
+        """As `compile`, for a function of [rows, width] activations."""
+        return head
+
     def close(self) -> None:  # noqa: B027 - most back ends hold nothing but memory
         """Stop any threads."""
 

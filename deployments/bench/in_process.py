@@ -11,11 +11,11 @@ class InProcessTarget:
 
     def __init__(self, model: str, engine_settings: dict[str, Any]) -> None:
         self.model = model
-        self._llm = LLM(model=model, **engine_settings)
-        self.vocab_size: int = self._llm.vocab_size
+        self.llm = LLM(model=model, **engine_settings)
+        self.vocab_size: int = self.llm.vocab_size
 
     def generate(self, prompts: list[list[int]], output_tokens: int) -> list[Completion]:
-        outputs = self._llm.generate(
+        outputs = self.llm.generate(
             [{"prompt_token_ids": prompt} for prompt in prompts],
             SamplingParams(temperature=0, max_tokens=output_tokens, ignore_eos=True),
             use_tqdm=False,

@@ -93,6 +93,9 @@ class Runner:
             self._forward, self._head = self.backend.compile_ahead(self._forward, self._head, rows, HEAD_ROWS, bounds)
         elif not settings.enforce_eager:
             self._forward = self.backend.compile(self._forward, layout.chunk)
+            if len(blueprint.shards) == 1:  # ranks join their logits in Python
+                width = blueprint.spec.embedding_size or blueprint.spec.hidden_size
+                self._head = self.backend.compile_head(self._head, width, HEAD_ROWS)
         if self._queue and not settings.enforce_eager:
             self._forward = self._queue.capture(self._forward, bounds)
 
@@ -243,6 +246,8 @@ def _sums(hidden: Tensor, plan: Plan) -> list[NDArray[np.float64]]:
 
 
 def _select(hidden: Tensor, rows: list[int]) -> Tensor:
+    if len(rows) == hidden.shape[0]:
+        return hidden
     if rows[-1] - rows[0] + 1 == len(rows):
         return hidden[rows[0] : rows[-1] + 1]
     return torch.stack([hidden[row] for row in rows])

@@ -1,9 +1,7 @@
 """Tensor-parallel ranks as child processes, for `LLM`. Run as a module, this is the child."""
 
 import os
-import socket
 import subprocess
-import sys
 import threading
 import traceback
 import weakref
@@ -15,6 +13,7 @@ from kvferry.engine.execution.executor import Executor
 from kvferry.engine.execution.ranks import Rank, meeting
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.ports import free_port
+from kvferry.kernels.children import parent_connection, start_child
 from kvferry.kernels.devices import DeviceMissing, require_gpus, require_neuron_cores
 
 
@@ -31,14 +30,9 @@ class SpawnedRanks(Executor):
         self._connections: list[Connection] = []
         self._stop = weakref.finalize(self, _stop, self._processes)
         for _ in range(size):
-            ours, theirs = socket.socketpair()
-            # Not multiprocessing, which would run the user's script again. -P keeps their folder off the path.
-            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-            with theirs:
-                self._processes.append(
-                    subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[theirs.fileno()], start_new_session=True)
-                )
-            self._connections.append(Connection(ours.detach()))
+            process, connection = start_child(__name__, stdin=subprocess.PIPE)
+            self._processes.append(process)
+            self._connections.append(connection)
         with meeting(["local"] * size, list(range(size)), "127.0.0.1", free_port()) as groups:
             self._call_each([("start", (blueprint, group)) for group in groups])
 
@@ -96,4 +90,4 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(parent_connection())

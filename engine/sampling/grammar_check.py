@@ -8,9 +8,7 @@ import contextlib
 import os
 import queue
 import signal
-import socket
 import subprocess
-import sys
 import threading
 import weakref
 from functools import lru_cache
@@ -18,6 +16,7 @@ from multiprocessing.connection import Connection
 
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.sampling.grammars import Grammars
+from kvferry.kernels.children import parent_connection, start_child
 
 CPU_SECONDS = 0.8
 STACK_BYTES = 1 << 20  # less than any thread that later compiles it has
@@ -48,12 +47,8 @@ class GrammarCheck:
         return problem
 
     def _start(self) -> Connection:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
-            process = subprocess.Popen(command, pass_fds=[theirs.fileno()], start_new_session=True)
+        process, child = start_child(__name__)
         weakref.finalize(self, _stop, process)
-        child = Connection(ours.detach())
         child.send(self._grammars.arguments)
         return child
 
@@ -89,4 +84,4 @@ def _answer(parent: Connection, grammars: Grammars, grammar: str) -> None:
 
 if __name__ == "__main__":
     with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
-        _serve(Connection(int(sys.argv[1])))
+        _serve(parent_connection())

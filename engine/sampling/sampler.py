@@ -35,7 +35,8 @@ def sample(backend: Backend, logits: Tensor, picks: Sequence[tuple[int, Pick]]) 
         if row not in floors:
             if params.logprobs is not None:
                 raw[row] = logits[row].log_softmax(-1)
-            adjust(logits[row], pick)
+            if pick.banned or pick.allowed or params.logit_bias or params.has_penalties:
+                adjust(logits[row], pick)
             floors[row] = _floor(logits[row], pick, temperature) if temperature else -math.inf
         draws.append(Draw(row, temperature, noise_key(pick) if temperature else 0, floors[row], params.top_p))
     tokens = backend.draw(logits, draws)

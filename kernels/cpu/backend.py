@@ -1,20 +1,20 @@
 """The kernel contract on the CPU fast path. Activations are float32 whatever the weights are."""
 
+from array import array
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
-from kvferry.kernels.contract import AttentionKernel, Forward, KVStore, Matrix, QuantizingBackend
+from kvferry.kernels.contract import AttentionKernel, Forward, Head, KVStore, Matrix, QuantizingBackend
 from kvferry.kernels.cpu import attention, draw, embedding, exchange, float_product, integer_product, jit, rowwise
 from kvferry.kernels.cpu.dots import Coding
 from kvferry.kernels.cpu.integer_matrix import IntegerMatrix
 from kvferry.kernels.cpu.launcher import Launcher
 from kvferry.kernels.cpu.matrix import Arena, CpuMatrix, FloatMatrix
 from kvferry.kernels.cpu.product import ProductArguments
-from kvferry.kernels.cpu.program import ROWS_PER_ITEM, Argument
+from kvferry.kernels.cpu.program import ROWS_PER_ITEM, Argument, address
 from kvferry.kernels.cpu.store import CpuStore
 from kvferry.kernels.cpu.target import Target, host
 from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Draw, KVShape, Norm
@@ -156,15 +156,18 @@ class CpuBackend(QuantizingBackend):
         return y
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        records, tokens = np.array(draws, draw.DRAW_RECORD), np.empty(len(draws), np.int64)
-        arguments = draw.DrawArguments[Argument](
-            _checked(logits), logits.shape[1], records.ctypes.data, tokens.ctypes.data
-        )
+        records = array("B", b"".join([draw.DRAW_RECORD.pack(*each) for each in draws]))
+        tokens = array("q", bytes(8 * len(draws)))
+        arguments = draw.DrawArguments[Argument](_checked(logits), logits.shape[1], address(records), address(tokens))
         self._launcher.launch(self._launcher.by_rows(draw.draw, per_item=1), arguments, len(draws))
-        return list(tokens.tolist())
+        return tokens.tolist()
 
     def compile(self, forward: Forward, max_rows: int) -> Forward:
         return forward if self._gloo else self._launcher.compile(forward, max_rows)  # gloo is called from Python
+
+    def compile_head(self, head: Head, width: int, max_rows: int) -> Head:
+        replay = self._launcher.compile_head(head, width, max_rows)
+        return lambda hidden: replay(_checked(hidden))
 
     def close(self) -> None:
         self._launcher.pool.close()

@@ -4,10 +4,9 @@ For top-p it draws from all tokens, and checks whether the winner is in the nucl
 likely token, so it draws again from the likelier ones. The noise is fixed, so this finds the nucleus's own winner.
 """
 
+import struct
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple
-
-import numpy as np
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import F32, I32, I64, Code, Pointer, Value
@@ -16,7 +15,7 @@ from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.operands import NOISE_MIX
 
 # A `Draw`, as the generated code reads it.
-DRAW_RECORD = np.dtype([("row", "i4"), ("temperature", "f4"), ("key", "u8"), ("floor", "f4"), ("top_p", "f4")])
+DRAW_RECORD = struct.Struct("ifQff")
 LOWEST = float("-inf")
 
 
@@ -30,7 +29,7 @@ class DrawArguments(NamedTuple, Generic[T]):
 def draw(module: Any, target: Target) -> None:
     code = OperationCode(module, target)
     given: DrawArguments[Value] = read_record(code.record, DrawArguments._fields, DrawArguments)
-    record = given.draws + code.item * DRAW_RECORD.itemsize
+    record = given.draws + code.item * DRAW_RECORD.size
     words, floats = record.as_pointer(I32), record.as_pointer(F32)
     temperature, floor, top_p = floats[1], floats[4], floats[5]
     key = (words[2].cast("trunc", I32), words[3].cast("trunc", I32))

@@ -1,15 +1,17 @@
 """Runs operations at once, or records a whole forward pass to replay it in one call."""
 
+import ctypes
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import cache
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvferry.kernels.contract import Forward
+from kvferry.kernels.contract import Forward, Head
 from kvferry.kernels.cpu import jit
 from kvferry.kernels.cpu.pool import ThreadPool
 from kvferry.kernels.cpu.program import Argument, Header, Operation, Program, Step, as_word
@@ -43,21 +45,45 @@ class Launcher:
             self._run(Program([Operation(header, tuple(map(as_word, arguments)))], self.pool.threads), over)
 
     def compile(self, forward: Forward, max_rows: int) -> Forward:
-        recording = self._recording = _Recording(max_rows)
-        try:
-            nothing = np.zeros(0, np.int32)
-            result = forward(Batch(nothing, nothing, nothing, nothing))
-        finally:
-            self._recording = None
-        program = Program(recording.operations, self.pool.threads, keep=recording.memory)
+        nothing = np.zeros(0, np.int32)
+        program, result = self._record(lambda: forward(Batch(nothing, nothing, nothing, nothing)), max_rows)
 
         def replay(batch: Batch) -> Tensor:
-            if batch.rows > max_rows:
-                raise ValueError(f"The batch has {batch.rows} rows, but the pass was compiled for {max_rows}.")
+            rows = result(batch.rows)
             self._run(program, batch)
-            return result[: batch.rows]
+            return rows
 
         return replay
+
+    def compile_head(self, head: Head, width: int, max_rows: int) -> Head:
+        given = zeroed((max_rows, width), torch.float32)
+        program, result = self._record(lambda: head(given), max_rows)
+
+        def replay(hidden: Tensor) -> Tensor:
+            count, columns = hidden.shape
+            assert columns == width
+            rows = result(count)
+            ctypes.memmove(given.data_ptr(), hidden.data_ptr(), 4 * count * width)
+            self._run(program, count)
+            return rows
+
+        return replay
+
+    def _record(self, work: Callable[[], Tensor], max_rows: int) -> tuple[Program, Callable[[int], Tensor]]:
+        """Also gives the first rows of its result."""
+        recording = self._recording = _Recording(max_rows)
+        try:
+            result = work()
+        finally:
+            self._recording = None
+
+        @cache
+        def first_rows(count: int) -> Tensor:
+            if count > max_rows:
+                raise ValueError(f"The batch has {count} rows, but the pass was compiled for {max_rows}.")
+            return result[:count]
+
+        return Program(recording.operations, self.pool.threads, keep=recording.memory), first_rows
 
     def _run(self, program: Program, over: Batch | int) -> None:
         if isinstance(over, int):

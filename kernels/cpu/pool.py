@@ -7,15 +7,14 @@ for items, never for each other, so one that has lost its core holds up no more 
 import os
 import threading
 import weakref
+from array import array
 from collections.abc import Callable
 from enum import IntEnum
 from typing import Any
 
-import numpy as np
-
 from kvferry.kernels.cpu import jit
 from kvferry.kernels.cpu.emit import I8, I32, I64, VOID, Code, Pointer, Value
-from kvferry.kernels.cpu.program import OPERATION_WORDS, Header, Program, Step, read_record
+from kvferry.kernels.cpu.program import OPERATION_WORDS, Header, Program, Step, address, read_record
 from kvferry.kernels.cpu.target import Target
 
 SPINS = 2000  # before a waiting thread starts to offer its core to others
@@ -47,9 +46,8 @@ class ThreadPool:
         self._lead = library.function("lead", 1)
         self._lock = threading.Lock()
         reader, writer = os.pipe()
-        self._state = np.zeros(Slot.SIZE, np.int64)
-        self._state[: Slot.RECORDS] = threads, writer
-        self._address = self._state.ctypes.data
+        self._state = array("q", [threads, writer] + [0] * (Slot.SIZE - 2))
+        self._address = address(self._state)
         for index in range(1, threads):
             arguments = (library.function("assist", 3), self._state, index, os.dup(reader))
             threading.Thread(target=_assist, args=arguments, name=f"kvferry-cpu-{index}", daemon=True).start()
@@ -60,18 +58,14 @@ class ThreadPool:
         if not self.close.alive:
             raise RuntimeError("This engine has been closed.")
         with self._lock:
-            program.counters.fill(0)
-            self._state[Slot.RECORDS : Slot.STEP + len(step)] = (
-                *(program.records.ctypes.data, len(program.records)),
-                *(program.counters.ctypes.data, program.counters.shape[1]),
-                *step,
-            )
+            tables = (address(program.records), program.operations, address(program.counters), program.counters_width)
+            self._state[Slot.RECORDS : Slot.STEP + len(step)] = array("q", (*tables, *step))
             self._lead(self._address)
 
 
-def _assist(assist: Callable[..., None], state: np.ndarray, index: int, reader: int) -> None:
+def _assist(assist: Callable[..., None], state: "array[int]", index: int, reader: int) -> None:
     try:
-        assist(state.ctypes.data, index, reader)
+        assist(address(state), index, reader)
     finally:
         os.close(reader)
 
@@ -84,7 +78,7 @@ def thread_pool(module: Any, target: Target) -> None:
 
 
 def _work(code: Code, state: Pointer) -> None:
-    address, me = code.arguments
+    shared, me = code.arguments
     threads, width = state[Slot.THREADS], state[Slot.COUNTERS_WIDTH]
     with code.loop(0, state[Slot.OPERATIONS]) as operation:
         record = state[Slot.RECORDS] + operation * (8 * OPERATION_WORDS)
@@ -99,7 +93,7 @@ def _work(code: Code, state: Pointer) -> None:
             with code.repeat_while(lambda: first + taken.atomic_read() < end):
                 item = first + taken.atomic("add", 1)
                 with code.when(item < end):
-                    code.call_address(header.function, record + 8 * len(header), address + 8 * Slot.STEP, item)
+                    code.call_address(header.function, record + 8 * len(header), shared + 8 * Slot.STEP, item)
                     finished.value += 1
         done = counters + threads * width
         with code.when(finished.value > 0):
@@ -108,6 +102,8 @@ def _work(code: Code, state: Pointer) -> None:
 
 
 def _lead(code: Code, state: Pointer) -> None:
+    with code.loop(0, (state[Slot.THREADS] + 1) * state[Slot.COUNTERS_WIDTH]) as index:
+        state[Slot.COUNTERS].as_pointer(I64)[index] = 0
     state[Slot.RUNS] += 1
     (state + Slot.OPEN).atomic("xchg", state[Slot.RUNS])
     with code.loop(0, (state + Slot.SLEEPERS).atomic("xchg", 0)):
@@ -118,7 +114,7 @@ def _lead(code: Code, state: Pointer) -> None:
 
 
 def _help(code: Code, state: Pointer) -> None:
-    address, me, reader = code.arguments
+    shared, me, reader = code.arguments
     joined, idle, alive = code.variable(0), code.variable(0), code.variable(1)
 
     def open_run() -> Value:
@@ -130,7 +126,7 @@ def _help(code: Code, state: Pointer) -> None:
             (state + Slot.INSIDE).atomic("add", 1)
             run = open_run()
             with code.when(run > 0):
-                code.call("work", VOID, address.ir, me.ir)
+                code.call("work", VOID, shared.ir, me.ir)
                 joined.value = run
             (state + Slot.INSIDE).atomic("add", -1)
             idle.value = code.value(0)

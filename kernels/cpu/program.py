@@ -5,10 +5,10 @@ An operation is cut into items that may run in any order. It is a function named
 """
 
 import struct
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
-import numpy as np
 from torch import Tensor
 
 from kvferry.kernels.cpu.emit import I64, Code, Value
@@ -53,12 +53,17 @@ class Operation(NamedTuple):
 class Program:
     def __init__(self, operations: Sequence[Operation], threads: int, keep: object = None) -> None:
         self._keep = keep  # the memory that the operations point into
-        self.records = np.zeros((len(operations), OPERATION_WORDS), np.int64)
-        for record, operation in zip(self.records, operations, strict=True):
-            words = [*operation.header, *operation.arguments]
-            record[: len(words)] = words
+        self.operations, self.records = len(operations), array("q")
+        for header, arguments in operations:
+            self.records.extend((*header, *arguments, *[0] * (OPERATION_WORDS - len(header) - len(arguments))))
         # For each operation: the items taken from each thread's share, then those done. Padded against false sharing.
-        self.counters = np.zeros((threads + 1, len(operations) + 8), np.int64)
+        self.counters_width = len(operations) + 8
+        self.counters = array("q", bytes(8 * (threads + 1) * self.counters_width))
+
+
+def address(memory: "array[int]") -> int:
+    """Arrays, not numpy's: a step pushes all code out of the processor's caches, and these have less of it."""
+    return memory.buffer_info()[0]
 
 
 def as_word(argument: Argument) -> int:

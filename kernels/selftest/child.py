@@ -3,10 +3,10 @@
 import faulthandler
 import pickle
 import resource
-import sys
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
+from kvferry.kernels.children import parent_connection
 from kvferry.kernels.selftest.process import START_SECONDS, Exam
 
 
@@ -41,4 +41,4 @@ def _main(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _main(Connection(int(sys.argv[1])))
+    _main(parent_connection())

@@ -4,13 +4,13 @@ import contextlib
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 from multiprocessing.connection import Connection
 from typing import IO, NamedTuple
 
+from kvferry.kernels.children import start_child
 from kvferry.kernels.registry import Candidate, Gpu, Needs
 
 START, OPEN = "start", "open"  # the stages before the first check
@@ -38,24 +38,18 @@ class Failure(NamedTuple):
 
 def first_failure(exam: Exam) -> Failure | None:
     """The child stops there: after a CUDA error, nothing else in a process can be trusted."""
-    ours, theirs = socket.socketpair()
-    with tempfile.TemporaryFile() as output, Connection(ours.detach()) as connection:
-        with theirs:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.child", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                start_new_session=True,  # so that any compiler it has started can be stopped with it
-            )
+    with tempfile.TemporaryFile() as output:
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        child, connection = start_child(
+            f"{__package__}.child", stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
+        )
         try:
             return _follow(exam, child, connection, output)
         finally:
             with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)
+                os.killpg(child.pid, signal.SIGKILL)  # with any compiler that it has started
             child.wait()
+            connection.close()
 
 
 def one_line(text: str) -> str:

@@ -4,28 +4,41 @@ import argparse
 import json
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from kvferry.deployments.bench.command import DEFAULT_MODEL, add_workload_arguments
-from kvferry.deployments.bench.report import markdown_table
+from kvferry.deployments.bench.report import Figures, markdown_table
 from kvferry.deployments.bench.workloads import BenchError, Workload, select_workloads
 from peers import llama_cpp, openvino_genai, ours
 from peers.builds import CACHE
+from peers.chart import draw_chart
 from peers.contender import Contender
 from peers.hardware import describe_hardware
 
-OURS = {
+ENGINES: dict[str, Callable[[], Contender]] = {
     "kvferry": ours.set_up_in_process,
     "kvferry-served": ours.set_up_served,
     "kvferry-openvino": ours.set_up_openvino,
+    "openvino": openvino_genai.set_up,
+    "llama.cpp": llama_cpp.set_up,
+    "kvferry-int8": partial(ours.set_up_quantized, "int8"),
+    "llama.cpp-q8_0": partial(llama_cpp.set_up, "Q8_0"),
+    "kvferry-int4": partial(ours.set_up_quantized, "int4"),
+    "llama.cpp-q4_0": partial(llama_cpp.set_up, "Q4_0"),
 }
-PEERS = {"openvino": openvino_genai.set_up, "llama.cpp": llama_cpp.set_up}
-ENGINES: dict[str, Callable[[], Contender]] = OURS | PEERS
+# Each of ours is held against the faster of these, which have weights of its precision.
+PEERS = {
+    "kvferry": ("openvino", "llama.cpp"),
+    "kvferry-served": ("openvino", "llama.cpp"),
+    "kvferry-openvino": ("openvino",),
+    "kvferry-int8": ("llama.cpp-q8_0",),
+    "kvferry-int4": ("llama.cpp-q4_0",),
+}
 
-# Tokens per second, by engine and then by workload.
-Speeds = dict[str, dict[str, float]]
-RoundSpeeds = dict[str, dict[str, list[float]]]
+Table = dict[str, dict[str, float]]  # by engine, then by workload
+Rounds = dict[str, list[dict[str, Figures]]]  # by engine, round and workload
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -40,12 +53,14 @@ def parse_arguments() -> argparse.Namespace:
     add_workload_arguments(parser)
     parser.add_argument("--setup-only", action="store_true", help=f"build the peers in {CACHE}, and measure nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures, with every round, here")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the 16-bit engines here, as SVG")
     args = parser.parse_args()
     args.engines = list(dict.fromkeys(name for entry in args.engines for name in entry.split(",")))
     if unknown := [name for name in args.engines if name not in ENGINES]:
         parser.error(f"There is no engine named {unknown[0]!r}. Choose from {', '.join(ENGINES)}.")
-    if args.json and (args.json.is_dir() or not args.json.parent.is_dir()):
-        parser.error(f"Can't write {args.json}. Give --json a file in a folder that exists.")
+    for flag, path in (("--json", args.json), ("--chart", args.chart)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            parser.error(f"Can't write {path}. Give {flag} a file in a folder that exists.")
     return args
 
 
@@ -60,39 +75,53 @@ def check_conversion(contender: Contender) -> None:
         raise BenchError(f"{contender.label} gives wrong text. Delete its model under {CACHE} and run again.")
 
 
-def take_turns(contenders: dict[str, Contender], workloads: list[Workload], rounds: int) -> RoundSpeeds:
+def take_turns(contenders: dict[str, Contender], workloads: list[Workload], rounds: int) -> Rounds:
     """Each engine runs one round, alone, before any runs its next: a machine's speed drifts over minutes."""
-    speeds: RoundSpeeds = {name: {workload.name: [] for workload in workloads} for name in contenders}
+    results: Rounds = {name: [] for name in contenders}
     for number in range(1, rounds + 1):
         for name, contender in contenders.items():
-            for workload, figures in contender.run_round(workloads).items():
-                speeds[name][workload].append(figures["tokens_per_second"])
-            latest = ", ".join(f"{workload} {values[-1]:.1f}" for workload, values in speeds[name].items())
+            results[name].append(figures := contender.run_round(workloads))
+            latest = ", ".join(f"{workload} {each['tokens_per_second']:.1f}" for workload, each in figures.items())
             print(f"Round {number} of {rounds}, {name}: {latest}", file=sys.stderr)
-    return speeds
+    return results
 
 
-def ratios_to_faster_peer(speeds: Speeds) -> Speeds:
-    """Ours over the faster peer's figure, workload by workload. Empty if either side was left out."""
-    peers = [speeds[name] for name in speeds if name in PEERS]
+def medians(rounds: Rounds, figure: Callable[[Figures], float]) -> Table:
     return {
-        name: {workload: speed / max(peer[workload] for peer in peers) for workload, speed in speeds[name].items()}
-        for name in speeds
-        if name in OURS and peers
+        name: {workload: median(figure(each[workload]) for each in own) for workload in own[0]}
+        for name, own in rounds.items()
     }
 
 
-def report(contenders: dict[str, Contender], rounds: RoundSpeeds, args: argparse.Namespace) -> None:
-    speeds = {name: {workload: median(values) for workload, values in rounds[name].items()} for name in rounds}
-    ratios = ratios_to_faster_peer(speeds)
-    hardware = describe_hardware()
+def ratios_to_faster_peer(speeds: Table) -> Table:
+    """Ours over the faster peer's figure, workload by workload. None for one whose peers were all left out."""
+    return {
+        name: {workload: speed / max(peer[workload] for peer in peers) for workload, speed in speeds[name].items()}
+        for name in speeds
+        if (peers := [speeds[peer] for peer in PEERS.get(name, ()) if peer in speeds])
+    }
+
+
+def report(contenders: dict[str, Contender], rounds: Rounds, args: argparse.Namespace) -> None:
+    speeds = medians(rounds, lambda figures: figures["tokens_per_second"])
+    first_tokens = medians(rounds, lambda figures: figures["first_token_ms"]["median"])
+    ratios, hardware, workloads = ratios_to_faster_peer(speeds), describe_hardware(), list(next(iter(speeds.values())))
     rows = [[contenders[name].label, *(f"{speed:.1f}" for speed in speeds[name].values())] for name in speeds]
     rows += [[f"{name} / faster peer", *(f"{ratio:.2f}x" for ratio in ratios[name].values())] for name in ratios]
     print(f"{DEFAULT_MODEL}: output tokens per second, median of {args.rounds}, on {hardware}.\n")
-    print(markdown_table(["Engine", *next(iter(speeds.values()))], rows))
+    print(markdown_table(["Engine", *workloads], rows))
+    waits = [[name, *(f"{wait:,.0f}" for wait in own.values())] for name, own in first_tokens.items()]
+    print(f"\n{markdown_table(['First token, ms', *workloads], waits)}")
+    if args.chart:
+        args.chart.write_text(draw_chart(speeds))
     if args.json:
         engines = {
-            name: {"label": contenders[name].label, "tokens_per_second": speeds[name], "rounds": rounds[name]}
+            name: {
+                "label": contenders[name].label,
+                "tokens_per_second": speeds[name],
+                "first_token_ms": first_tokens[name],
+                "rounds": {each: [one[each]["tokens_per_second"] for one in rounds[name]] for each in workloads},
+            }
             for name in speeds
         }
         record = {"model": DEFAULT_MODEL, "hardware": hardware, "engines": engines, "ratio_to_faster_peer": ratios}

@@ -1,22 +1,23 @@
-"""llama.cpp's server, compiled for this CPU, on an f16 GGUF file."""
+"""llama.cpp's server, compiled for this CPU, on an f16 or quantized GGUF file."""
 
 import json
+import re
 import urllib.request
 from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
 
 from kvferry.deployments.bench.report import Figures
 from kvferry.deployments.bench.workloads import Workload
-from peers.builds import CACHE, build_once, checkpoint, export_environment
+from peers.builds import CACHE, Command, build_once, checkpoint, export_environment
 from peers.contender import Contender
 from peers.hardware import usable_cores
-from peers.processes import bench_round, serving
+from peers.processes import bench_round, output_of, serving
 
 # Prebuilt packages target old instruction sets and are several times slower. This source package holds llama.cpp.
 _PACKAGE_VERSION = "0.3.38"
 _FOLDER = CACHE / f"llama.cpp-{_PACKAGE_VERSION}"
 _SOURCE = _FOLDER / f"llama_cpp_python-{_PACKAGE_VERSION}" / "vendor" / "llama.cpp"
-_SERVER = _FOLDER / "build" / "bin" / "llama-server"
-_MODEL = CACHE / "llama.cpp-model" / "f16.gguf"
 
 _CMAKE_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
@@ -28,41 +29,67 @@ _CMAKE_FLAGS = (
 )
 
 
-def set_up() -> Contender:
+def set_up(precision: str = "f16") -> Contender:
+    model = _model(precision)
+    label = f"llama.cpp server (llama-cpp-python {_PACKAGE_VERSION}), {precision}"
+    return Contender(label, partial(_run_round, model), partial(_complete, model))
+
+
+def perplexity(precision: str, text: Path, context: int, chunks: int) -> float:
+    """Of the second half of each of the text's first chunks."""
+    sizes = ["--ctx-size", str(context), "--chunks", str(chunks), "--threads", str(usable_cores())]
+    command: Command = [_program("llama-perplexity"), "--model", _model(precision), "--file", text, *sizes]
+    return float(re.findall(rf"\[{chunks}\]([\d.]+)", output_of(command))[0])  # it prints a running estimate
+
+
+def _program(name: str) -> Path:
     python = export_environment() / "python"
     requirement = f"llama-cpp-python=={_PACKAGE_VERSION}"
+
+    def build(target: str, folder: Path) -> Command:
+        return ["cmake", "--build", folder, "--target", target, "--parallel", str(usable_cores())]
+
     build_once(
         _FOLDER,
         [python, "-m", "pip", "download", "--no-deps", "--no-binary", "llama-cpp-python", requirement],
         ["tar", "xzf", f"llama_cpp_python-{_PACKAGE_VERSION}.tar.gz"],
         ["cmake", "-S", _SOURCE, "-B", "build", *_CMAKE_FLAGS],
-        ["cmake", "--build", "build", "--target", "llama-server", "--parallel", str(usable_cores())],
+        build("llama-server", Path("build")),
     )
-    build_once(
-        _MODEL.parent,
-        [python, _SOURCE / "convert_hf_to_gguf.py", checkpoint(), "--outtype", "f16", "--outfile", _MODEL],
-    )
-    return Contender(f"llama.cpp server (llama-cpp-python {_PACKAGE_VERSION}), f16", _run_round, _complete)
+    build_once(_FOLDER / name, build(name, _FOLDER / "build"))
+    return _FOLDER / "build" / "bin" / name
 
 
-def _run_round(workloads: list[Workload]) -> dict[str, Figures]:
+def _model(precision: str) -> Path:
+    """Quantized with the tool's defaults, and with no importance matrix: we have no calibration text either."""
+    quantizer, whole = _program("llama-quantize"), CACHE / "llama.cpp-model" / "f16.gguf"
+    converter: Command = [export_environment() / "python", _SOURCE / "convert_hf_to_gguf.py", checkpoint()]
+    build_once(whole.parent, [*converter, "--outtype", "f16", "--outfile", whole])
+    if precision == "f16":
+        return whole
+    path = whole.parent / precision / "model.gguf"
+    build_once(path.parent, [quantizer, whole, path, precision])
+    return path
+
+
+def _run_round(model: Path, workloads: list[Workload]) -> dict[str, Figures]:
     figures: dict[str, Figures] = {}
     for workload in workloads:
         # Slots share no KV, and a cached prompt moves to one slot only: with 16 slots, 15 compute the prefix again.
         # One slot serves the requests in turn, each from the cache, which is faster.
-        with _serving(slots=1 if workload.shared_tokens else workload.requests) as url:
+        with _serving(model, slots=1 if workload.shared_tokens else workload.requests) as url:
             figures |= bench_round([workload], "--url", url)
     return figures
 
 
-def _complete(prompt: str) -> str:
+def _complete(model: Path, prompt: str) -> str:
     body = json.dumps({"prompt": prompt, "max_tokens": 16, "temperature": 0}).encode()
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with _serving(slots=1) as url, direct.open(f"{url}/v1/completions", body) as response:
+    with _serving(model, slots=1) as url, direct.open(f"{url}/v1/completions", body) as response:
         return str(json.load(response)["choices"][0]["text"])
 
 
-def _serving(slots: int) -> AbstractContextManager[str]:
+def _serving(model: Path, slots: int) -> AbstractContextManager[str]:
     sizes = ["--threads", str(usable_cores()), "--parallel", str(slots), "--ctx-size", str(2048 * slots)]
     # Flash attention beat the plain kernel, and a unified KV cache was no faster. Saving idle slots only costs here.
-    return serving([_SERVER, "--model", _MODEL, *sizes, "--flash-attn", "on", "--cache-ram", "0"])
+    return serving([_program("llama-server"), "--model", model, *sizes, "--flash-attn", "on", "--cache-ram", "0"])

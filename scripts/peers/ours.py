@@ -13,6 +13,11 @@ def set_up_in_process() -> Contender:
     return Contender(f"kvferry {version('kvferry')}, in process", bench_round)
 
 
+def set_up_quantized(quantization: str) -> Contender:
+    label = f"kvferry {version('kvferry')}, {quantization}, in process"
+    return Contender(label, lambda workloads: bench_round(workloads, "--quantization", quantization))
+
+
 def set_up_openvino() -> Contender:
     label = f"kvferry {version('kvferry')}, OpenVINO back end, in process"
     return Contender(label, lambda workloads: bench_round(workloads, "--device", "openvino"))

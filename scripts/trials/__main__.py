@@ -3,9 +3,14 @@
 import argparse
 
 from peers.hardware import describe_hardware
-from trials import api, manager_load, ranks, transfers
+from trials import api, bandwidth, load, manager_load, perplexity, ranks, speculation, start, transfers
 
 TRIALS = {
+    "perplexity": perplexity.compare,
+    "speculation": speculation.compare,
+    "bandwidth": bandwidth.compare,
+    "load": load.tenfold,
+    "start": start.second_start,
     "memory": ranks.memory,
     "ranks": ranks.speed,
     "api": api.compare,

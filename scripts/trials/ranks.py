@@ -1,9 +1,5 @@
 """Peak memory in process, and what a second rank costs in speed."""
 
-import multiprocessing
-import re
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from statistics import median
 
 import psutil
@@ -11,20 +7,19 @@ import psutil
 from kvferry.deployments.bench.command import DEFAULT_MODEL
 from kvferry.deployments.bench.workloads import select_workloads
 from peers.processes import bench_round
+from trials.footprint import MB, in_fresh_process, memory_budget, peak_memory
 
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KV_BYTES = 256 << 20
-MB = 1e6
 
 
 def memory() -> None:
     """Linux only. Each case runs in a fresh process, after a short run that may compile kernels."""
     for model, ranks in ((DEFAULT_MODEL, 1), (LARGER_MODEL, 1), (LARGER_MODEL, 2)):
         for fill in (False, True):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                peaks = fresh.submit(_peaks, model, ranks, fill).result()
+            peaks = in_fresh_process(_peaks, model, ranks, fill)
         for rank, (weights, peak) in enumerate(peaks):
-            budget = 1.3 * weights + KV_BYTES + 600 * MB
+            budget = memory_budget(weights, KV_BYTES)
             print(
                 f"{model}, rank {rank + 1} of {ranks}: peak {peak / MB:,.0f} MB; budget {budget / MB:,.0f} MB "
                 f"(weights {weights / MB:,.0f} MB, KV {KV_BYTES / MB:,.0f} MB)."
@@ -41,8 +36,7 @@ def _peaks(model: str, ranks: int, fill: bool) -> list[tuple[int, int]]:
         prompts = [{"prompt_token_ids": [number] * 254} for number in range(layout.num_blocks // 16 + 1)]
         llm.generate(prompts if fill else prompts[:1], SamplingParams(max_tokens=2), use_tqdm=False)
         processes = psutil.Process().children() if ranks > 1 else [psutil.Process()]
-        statuses = [Path(f"/proc/{process.pid}/status").read_text() for process in processes]
-    peaks = [1024 * int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) for status in statuses]
+        peaks = [peak_memory(process.pid) for process in processes]
     weights = Blueprint.of(model, EngineSettings(tensor_parallel_size=ranks)).weight_bytes
     return list(zip(weights, peaks, strict=True))
 

@@ -1,0 +1,75 @@
+"""Speculation on real text: replies that copy from their prompt, and ordinary chat."""
+
+import time
+import uuid
+from statistics import median
+
+from kvferry.deployments.bench.command import DEFAULT_MODEL
+from kvferry.deployments.bench.workloads import BenchError
+
+GUESSES, ROUNDS, REPLY_TOKENS = 8, 3, 128
+PASSAGES = [
+    "The ferry leaves the north pier at twenty past six, and calls at both islands before noon. Cars must be in the "
+    "queue half an hour earlier, while those on foot may board until the ramp is lifted. In winter the second "
+    "crossing is dropped whenever the wind is above force seven, and tickets then stay valid for a week. Dogs travel "
+    "free on the open deck, but are not let into the lounge.",
+    "Knead the dough for ten minutes, until it springs back from a finger. Leave it under a damp cloth in a warm "
+    "corner, and let it rise to twice its size. Fold it twice, shape it into a round loaf, and cut a shallow cross "
+    "in the top. Bake it on a hot stone for thirty-five minutes, with a tray of water on the shelf below, and let it "
+    "cool before you slice it.",
+]
+CODE = '''def median(values):
+    """The middle value, or the mean of the two middle ones."""
+    ordered = sorted(values)
+    if not ordered:
+        raise ValueError("there are no values")
+    middle = len(ordered) // 2
+    if len(ordered) % 2:
+        return ordered[middle]
+    return (ordered[middle - 1] + ordered[middle]) / 2
+'''
+PROMPTS = {
+    "copying": [
+        *(f"Correct any spelling mistakes in this text, and give the whole text:\n\n{each}" for each in PASSAGES),
+        f"Add type hints to this function, and give the whole function:\n\n```python\n{CODE}```",
+    ],
+    "chat": [
+        "Why is the sky blue?",
+        "Give me some advice for my first week in a new job.",
+        "Write a short story about a lighthouse keeper.",
+        "What should I see in two days in Lisbon?",
+        "How does a vaccine work?",
+        "What is the difference between weather and climate?",
+    ],
+}
+
+
+def compare() -> None:
+    """One request at a time, in turns, prefill included. Chat is sampled: greedy, a small model repeats itself."""
+    from kvferry.engine import LLM, SamplingParams
+
+    with LLM(DEFAULT_MODEL) as plain, LLM(DEFAULT_MODEL, speculative_tokens=GUESSES) as guessing:
+        assert plain.tokenizer
+        for kind, questions in PROMPTS.items():
+            params = SamplingParams(temperature=0.8 if kind == "chat" else 0, seed=0, max_tokens=REPLY_TOKENS)
+            texts = [plain.tokenizer.render([{"role": "user", "content": each}]) for each in questions]
+            before, rounds = guessing.counters, []
+            for _ in range(ROUNDS):
+                seconds, tokens = [0.0, 0.0], 0
+                for text in texts:
+                    prompt, replies = {"prompt": text, "cache_salt": uuid.uuid4().hex}, []
+                    for number, llm in enumerate((plain, guessing)):
+                        start = time.perf_counter()
+                        replies.append(llm.generate(prompt, params, use_tqdm=False)[0].outputs[0].token_ids)
+                        seconds[number] += time.perf_counter() - start
+                    if replies[0] != replies[1]:
+                        raise BenchError(f"Speculation changed the reply to {text!r}.")
+                    tokens += len(replies[0])
+                rounds.append([tokens / each for each in seconds])
+            without, having = map(median, zip(*rounds, strict=True))
+            after = guessing.counters
+            guessed = (after.accepted_tokens - before.accepted_tokens) / (ROUNDS * tokens)
+            print(
+                f"Speculation, {kind}: {without:.1f} tokens/s without, {having:.1f} with ({having / without:.2f}x). "
+                f"{guessed:.0%} of the {tokens} tokens were guessed."
+            )
