@@ -39,6 +39,7 @@ def perplexity(precision: str, text: Path, context: int, chunks: int) -> float:
     """Of the second half of each of the text's first chunks."""
     sizes = ["--ctx-size", str(context), "--chunks", str(chunks), "--threads", str(usable_cores())]
     command: Command = [_program("llama-perplexity"), "--model", _model(precision), "--file", text, *sizes]
+    command = [*command, "--no-escape"]  # or it would rewrite the text's backslashes
     return float(re.findall(rf"\[{chunks}\]([\d.]+)", output_of(command))[0])  # it prints a running estimate
 
 
