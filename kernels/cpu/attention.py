@@ -25,7 +25,7 @@ from kvferry.kernels.operands import UNIT
 
 PIECE = 4 * UNIT  # tokens that are widened at once
 STRETCH = 2 * PIECE  # tokens whose scores are held at once
-BAND = 8 * TILE_ROWS  # queries that go through the context together
+BAND = 16 * TILE_ROWS  # queries that go through the context together
 LONE_TILES, SHARING_TILES = range(1, TILE_ROWS + 1), range(TILE_ROWS // 2, TILE_ROWS + 1)  # their heights
 NO_WINDOW = 1 << 30
 NO_PEAK = -1e30  # finite, so that a stretch in which a query sees nothing changes nothing

@@ -11,6 +11,8 @@ from kvferry.kernels.operands import Activation
 ROUNDER = 1.5 * 2**23  # adding this rounds a float to a whole number, which lands in the low bits
 LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
 LN2_LOW = math.log(2) - LN2_HIGH
+# A minimax fit of 2**x between -1/2 and 1/2, within 1e-7.
+POWERS_OF_TWO = (1.0, 0.693146978, 0.240222421, 0.0555073375, 0.00967151286, 0.00132647271)
 FLOAT16_MAX = 65504.0
 
 
@@ -38,7 +40,11 @@ def exp(x: Value) -> Value:
 
 def softmax_weight(x: Value) -> Value:
     """exp(x) for x <= 0. Exactly zero far down, where products would turn subnormal and slow."""
-    return x.code.select(x < -60.0, 0.0, _exp_unclamped(x))
+    code = x.code
+    rounded = code.fma(x, math.log2(math.e), ROUNDER)
+    series = polynomial(code.fma(x, math.log2(math.e), ROUNDER - rounded), POWERS_OF_TWO)
+    power = (series.cast("bitcast", I32) + (rounded.cast("bitcast", I32) << 23)).cast("bitcast", F32)
+    return code.select(x < -60.0, 0.0, power)
 
 
 def log(x: Value) -> Value:
