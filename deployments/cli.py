@@ -109,7 +109,7 @@ def _size(text: str) -> int:
 
 
 def _serve(args: argparse.Namespace, engine: dict[str, Any]) -> int:
-    from kvferry.deployments.launcher import launch
+    from kvferry.deployments.commands.launcher import launch
 
     file = ServeFile.of(args.target)
     file.override(
@@ -127,7 +127,7 @@ def _serve(args: argparse.Namespace, engine: dict[str, Any]) -> int:
 
 
 def _chat(args: argparse.Namespace, _: dict[str, Any]) -> int:
-    from kvferry.deployments.chat import run_chat
+    from kvferry.deployments.commands.chat import run_chat
 
     return run_chat(args)
 
@@ -138,13 +138,13 @@ def _batch(args: argparse.Namespace, engine: dict[str, Any]) -> int:
     settings = AppSettings.parse(
         file.args | ({"served_model_name": args.served_model_name} if args.served_model_name else {})
     )
-    from kvferry.deployments.batch import run_batch
+    from kvferry.deployments.commands.batch import run_batch
 
     return run_batch(args.source, args.output, settings)
 
 
 def _doctor(args: argparse.Namespace, engine: dict[str, Any]) -> int:
-    from kvferry.deployments.doctor import run_doctor
+    from kvferry.deployments.commands.doctor import run_doctor
 
     return run_doctor(args.model, EngineSettings.parse(engine), args.json)
 
@@ -153,6 +153,6 @@ def _plan(args: argparse.Namespace, engine: dict[str, Any]) -> int:
     file = ServeFile.of(args.target)
     file.override(engine, {})
     settings = AppSettings.parse(file.args)
-    from kvferry.deployments.plan import print_plan
+    from kvferry.deployments.commands.plan import print_plan
 
     return print_plan(settings, args.gpu_memory)

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
 from kvferry.kernels.contract import AttentionKernel, Forward, Head, KVStore, Matrix, QuantizingBackend
-from kvferry.kernels.cpu import attention, draw, embedding, exchange, float_product, integer_product, jit, rowwise
-from kvferry.kernels.cpu.dots import Coding
-from kvferry.kernels.cpu.integer_matrix import IntegerMatrix
+from kvferry.kernels.cpu import attention, draw, exchange, jit, rowwise
 from kvferry.kernels.cpu.launcher import Launcher
-from kvferry.kernels.cpu.matrix import Arena, CpuMatrix, FloatMatrix
-from kvferry.kernels.cpu.product import ProductArguments
+from kvferry.kernels.cpu.products import embedding, float_product, integer_product
+from kvferry.kernels.cpu.products.dots import Coding
+from kvferry.kernels.cpu.products.integer_matrix import IntegerMatrix
+from kvferry.kernels.cpu.products.matrix import Arena, CpuMatrix, FloatMatrix
+from kvferry.kernels.cpu.products.product import ProductArguments
 from kvferry.kernels.cpu.program import ROWS_PER_ITEM, Argument, address
 from kvferry.kernels.cpu.store import CpuStore
 from kvferry.kernels.cpu.target import Target, host

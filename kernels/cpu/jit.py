@@ -84,7 +84,7 @@ def target_machine(target: Target) -> Any:
 @cache
 def _generators_digest() -> str:
     here = Path(__file__).parent
-    sources = [*sorted(here.glob("*.py")), here.parent / "operands.py", here.parent / "quantization.py"]
+    sources = [*sorted(here.rglob("*.py")), here.parent / "operands.py", here.parent / "quantization.py"]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

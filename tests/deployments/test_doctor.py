@@ -9,8 +9,8 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from kvferry.deployments import doctor
 from kvferry.deployments.cli import main
+from kvferry.deployments.commands import doctor
 from kvferry.kernels import nvml, registry
 from kvferry.kernels.registry import OPERATIONS, Gpu
 from kvferry.kernels.selftest.process import Failure

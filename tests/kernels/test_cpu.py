@@ -5,11 +5,12 @@ import pytest
 import torch
 
 from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, QUANTIZING_CHECKS, Case, Trial
-from kvferry.kernels.cpu import attention, draw, embedding, exchange, jit, pool, rowwise
+from kvferry.kernels.cpu import attention, draw, exchange, jit, pool, rowwise
 from kvferry.kernels.cpu.backend import CpuBackend
-from kvferry.kernels.cpu.dots import Coding
-from kvferry.kernels.cpu.float_product import float_product
-from kvferry.kernels.cpu.integer_product import integer_product, round_inputs
+from kvferry.kernels.cpu.products import embedding
+from kvferry.kernels.cpu.products.dots import Coding
+from kvferry.kernels.cpu.products.float_product import float_product
+from kvferry.kernels.cpu.products.integer_product import integer_product, round_inputs
 from kvferry.kernels.cpu.store import CpuStore
 from kvferry.kernels.cpu.target import Target, host
 from kvferry.kernels.reference.backend import ReferenceBackend
@@ -58,14 +59,14 @@ def test_conforms_at_any_head_shape_and_block_size(case):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
-def test_conforms_at_every_vector_width_that_this_processor_has(name, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "kv_dtype"), [(torch.float16, None), (torch.bfloat16, None), (torch.bfloat16, torch.uint8)], ids=str
+)
+def test_conforms_at_every_vector_width_that_this_processor_has(name, dtype, kv_dtype):
     if not host().has(name):
         pytest.skip(f"this processor has no {name}")
     for check in CHECKS.values():
-        check(Trial(fast_path(TARGETS[name]), Case(dtype=dtype)))
-    for check in CACHE_CHECKS.values():
-        check(Trial(fast_path(TARGETS[name]), Case(kv_dtype=torch.uint8)))
+        check(Trial(fast_path(TARGETS[name]), Case(dtype=dtype, kv_dtype=kv_dtype)))
 
 
 @pytest.mark.slow

@@ -41,6 +41,13 @@ def test_overlapped_graphs_match_transformers_through_swaps_and_cached_prefixes(
     assert llm.counters.swapped_in_blocks and llm.engine.executor.runner.backend.streams.replays > 20
 
 
+def test_speculation_turns_overlap_off_and_matches_transformers():
+    params = SamplingParams(max_tokens=50, seed=0, temperature=2, logprobs=2, logit_bias={5: 50.0, 9: 50.0})
+    outputs, llm = generate("gemma2", [random_prompt(20), random_prompt(7, 1)], params, speculative_tokens=4)
+    assert max(largest_error(judge(tiny("gemma2")), output) for output in outputs) < 1e-3
+    assert not llm.engine.overlaps and 0 < llm.counters.accepted_tokens < llm.counters.guessed_tokens
+
+
 def test_every_sampling_setting_gives_the_tokens_of_the_plain_sampler():
     settings = [
         {"temperature": 0},

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kvferry.cluster import inventory
 from kvferry.cluster.config import AppSettings
-from kvferry.deployments.plan import print_plan
+from kvferry.deployments.commands.plan import print_plan
 from kvferry.deployments.serve_file import ServeFile
 from kvferry.engine import LLM, ConfigError
 from kvferry.kernels import devices
@@ -110,7 +110,7 @@ def test_a_pool_asks_ray_for_a_core_for_each_rank_unless_it_runs_on_the_cpu(monk
     ],
 )
 def test_plan_needs_none_of_the_devices(tmp_path, monkeypatch, capsys, name, config, figures):
-    monkeypatch.setattr("kvferry.deployments.plan.usable_memory", lambda: 64 << 30)
+    monkeypatch.setattr("kvferry.deployments.commands.plan.usable_memory", lambda: 64 << 30)
     (tmp_path / "config.json").write_text(json.dumps(config | {"sliding_window": None}))
     args = ServeFile.of(str(ROOT / "configs" / f"{name}.yaml")).args | {"model": str(tmp_path)}
     assert print_plan(AppSettings.parse(args), gpu_memory=24 << 30) == 0

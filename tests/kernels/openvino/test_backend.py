@@ -58,6 +58,14 @@ def test_matches_transformers(name):
 
 
 @slow
+def test_speculation_matches_transformers():
+    params = SamplingParams(max_tokens=70, seed=0, temperature=2, logprobs=2, logit_bias={5: 50.0, 9: 50.0})
+    with load(tiny("qwen2"), speculative_tokens=4) as llm:
+        assert largest_error(judge(tiny("qwen2")), llm.generate(random_prompt(20), params)[0]) < 1e-3
+        assert 0 < llm.counters.accepted_tokens < llm.counters.guessed_tokens
+
+
+@slow
 def test_smollm2_matches_transformers_and_stays_close_in_8_bits():
     model, prompts = judge(downloaded(SMOLLM)), ["The capital of France is", "def fibonacci(n):\n"]
     with load(SMOLLM, dtype="float32", skip_tokenizer_init=False) as llm:

@@ -6,11 +6,11 @@ from typing import Any, Generic, NamedTuple
 import torch
 
 from kvferry.kernels.cpu import numerics
-from kvferry.kernels.cpu.dots import Coding
 from kvferry.kernels.cpu.emit import F32, I16, I32, Value
-from kvferry.kernels.cpu.integer_matrix import HALVES
-from kvferry.kernels.cpu.integer_product import WeightArguments
-from kvferry.kernels.cpu.matrix import VECTORS_PER_ITEM, panel_start
+from kvferry.kernels.cpu.products.dots import Coding
+from kvferry.kernels.cpu.products.integer_matrix import HALVES
+from kvferry.kernels.cpu.products.integer_product import WeightArguments
+from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM, panel_start
 from kvferry.kernels.cpu.program import OperationCode, T, item_rows, read_record
 from kvferry.kernels.cpu.target import Target
 

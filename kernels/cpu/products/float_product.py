@@ -13,8 +13,8 @@ import torch
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I32, VOID, Code, Pointer, Value
-from kvferry.kernels.cpu.matrix import PANELS_PER_ITEM, STREAMS, VECTORS_PER_ITEM, panel_start
-from kvferry.kernels.cpu.product import Product
+from kvferry.kernels.cpu.products.matrix import PANELS_PER_ITEM, STREAMS, VECTORS_PER_ITEM, panel_start
+from kvferry.kernels.cpu.products.product import Product
 from kvferry.kernels.cpu.program import OperationCode
 from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.cpu.tiles import TILE_ROWS, Tile, row_tiles

@@ -10,11 +10,11 @@ from typing import Any, Generic, NamedTuple
 import torch
 
 from kvferry.kernels.cpu import numerics
-from kvferry.kernels.cpu.dots import LONGEST_WIDE_GROUP, Coding
 from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I16, I32, VOID, Code, Pointer, Value, Variable
-from kvferry.kernels.cpu.integer_matrix import EXPONENT, HALVES, STREAMS
-from kvferry.kernels.cpu.matrix import VECTORS_PER_ITEM
-from kvferry.kernels.cpu.product import Product
+from kvferry.kernels.cpu.products.dots import LONGEST_WIDE_GROUP, Coding
+from kvferry.kernels.cpu.products.integer_matrix import EXPONENT, HALVES, STREAMS
+from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM
+from kvferry.kernels.cpu.products.product import Product
 from kvferry.kernels.cpu.program import OperationCode, T, item_rows, read_record
 from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.cpu.tiles import TILE_ROWS, Tile, row_tiles

@@ -8,8 +8,8 @@ from memory as one does.
 import torch
 from torch import Tensor
 
-from kvferry.kernels.cpu.dots import LONGEST_WIDE_GROUP, Coding
-from kvferry.kernels.cpu.matrix import VECTORS_PER_ITEM, Arena, CpuMatrix
+from kvferry.kernels.cpu.products.dots import LONGEST_WIDE_GROUP, Coding
+from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM, Arena, CpuMatrix
 from kvferry.kernels.quantization import SMALLEST_SCALE, Rounded, grouped, quantize
 
 HALVES = 2

@@ -110,7 +110,7 @@ def _no_neuron_core() -> str | None:
 
 
 def _ask_child(*question: str) -> dict[str, Any]:
-    command = [sys.executable, "-P", "-m", "kvferry.deployments.doctor_child", *question]
+    command = [sys.executable, "-P", "-m", "kvferry.deployments.commands.doctor_child", *question]
     try:
         child = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=START_SECONDS)
     except subprocess.TimeoutExpired:

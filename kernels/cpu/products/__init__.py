@@ -1,0 +1,1 @@
+"""Packed weights, and the matrix products and lookups that read them."""
