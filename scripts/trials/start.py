@@ -1,21 +1,26 @@
 """How long a start takes once the kernels, the self-test's verdict and the model's files are cached."""
 
+import contextlib
 import importlib
 import time
 from statistics import median
+
+import psutil
 
 from kvferry.deployments.bench.command import DEFAULT_MODEL
 from trials.footprint import in_fresh_process
 from trials.servers import served
 
 ROUNDS = 3
+IDLE_SECONDS = 10
 
 
 def second_start() -> None:
     """Each first round is left out."""
     in_process = [in_fresh_process(_llm) for _ in range(1 + ROUNDS)][1:]
     print(f"LLM: {median(in_process):.1f} s from the import of torch and transformers to a first token.")
-    print(f"kvferry serve: {median([_server() for _ in range(1 + ROUNDS)][1:]):.1f} s to a healthy server.")
+    seconds, cores = map(median, zip(*[_server() for _ in range(1 + ROUNDS)][1:], strict=True))
+    print(f"kvferry serve: {seconds:.1f} s to a healthy server, which then idles at {cores:.2f} of a core.")
 
 
 def _llm() -> float:
@@ -28,7 +33,17 @@ def _llm() -> float:
     return time.perf_counter() - start
 
 
-def _server() -> float:
+def _server() -> tuple[float, float]:
     start = time.perf_counter()
     with served(model=DEFAULT_MODEL):
-        return time.perf_counter() - start
+        seconds, before = time.perf_counter() - start, _cpu_seconds()
+        time.sleep(IDLE_SECONDS)
+        return seconds, sum(used - before.get(pid, 0) for pid, used in _cpu_seconds().items()) / IDLE_SECONDS
+
+
+def _cpu_seconds() -> dict[int, float]:
+    used = {}
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            used[process.pid] = sum(process.cpu_times()[:2])
+    return used
