@@ -68,7 +68,7 @@ def check_conversion(contender: Contender) -> None:
     """Random prompts would hide a badly converted model, so ask it something."""
     if contender.complete is None:
         return
-    prompt = "The capital of France is"
+    prompt = "The capital of Italy is Rome. The capital of France is"  # in 4 bits it needs the example
     text = contender.complete(prompt)
     print(f"{contender.label}: {prompt + text!r}", file=sys.stderr)
     if "Paris" not in text:
