@@ -163,7 +163,8 @@ def _check_attention(trial: Trial, spans: list[tuple[int, int]]) -> None:
         batch = trial.batch(spans, window)
         queries = trial.random(batch.rows, case.heads * case.head_dim)
         result = trial.backend.attention(trial.give(queries), ours, layer, batch)
-        trial.expect(result, trial.reference.attention(queries, theirs, layer, batch))
+        expected = trial.reference.attention(queries, theirs, layer, batch)
+        trial.expect(result, expected, trial.backend.attention.precision(ours))
 
 
 def check_prefill(trial: Trial) -> None:

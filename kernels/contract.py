@@ -81,6 +81,10 @@ class AttentionKernel(ABC):
         The batch's own keys and values are in the store already.
         """
 
+    def precision(self, store: KVStore) -> torch.dtype | None:
+        """The type that it computes in, if that isn't the queries' own."""
+        return None
+
 
 class Matrix(ABC):
     """An [outputs, inputs] weight, filled in slices so that loading never holds two copies.

@@ -25,6 +25,10 @@ def processor() -> tuple[str, tuple[str, ...]]:
     return facts.get("model name") or platform.machine(), tuple(facts.get("flags", facts.get("Features", "")).split())
 
 
+def multiplies_bfloat16() -> bool:
+    return "avx512_bf16" in processor()[1]  # those with AMX have this too
+
+
 def usable_cores(root: Path = ROOT) -> int:
     """The cores in the affinity mask, or fewer under a CPU quota."""
     limits = _limits(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",))

@@ -9,6 +9,8 @@ from functools import cache
 from importlib import metadata
 from typing import NamedTuple
 
+from kvferry.kernels.host import multiplies_bfloat16
+
 ENTRY_POINTS = "kvferry.backends"  # each names a `Candidate`, which ranks above the built-in ones
 OPERATIONS = ("write", "copy", "swap", "prefill", "prefix_prefill", "decode")
 HALVES = ("float16", "bfloat16")
@@ -64,6 +66,7 @@ class Candidate:
     newest: tuple[int, int] = (99, 9)
     dtypes: tuple[str, ...] = (*HALVES, "float32")
     converts_kv: bool = True  # it reads a cache of another type than the queries'
+    widens_bfloat16: bool = True  # it reads a bfloat16 cache on a processor that has no such instructions
     head_dims: Container[int] = range(1, 1 << 16)
     block_multiple: int = 16
     soft_cap: bool = True
@@ -81,6 +84,8 @@ class Candidate:
             return f"it needs dtype {' or '.join(self.dtypes)}, not {needs.dtype}"
         if needs.kv_dtype != needs.dtype and not self.converts_kv:
             return f"it needs kv_cache_dtype to be {needs.dtype} like dtype, not {needs.kv_dtype}"
+        if needs.kv_dtype == "bfloat16" and not (self.widens_bfloat16 or multiplies_bfloat16()):
+            return "it has no bfloat16 KV cache on this processor; set kv_cache_dtype to float16, float32 or u8"
         if needs.head_dim not in self.head_dims:
             return f"it has no kernel for heads of size {needs.head_dim}"
         if not self.soft_cap and any(capped for _, capped in needs.masks):
@@ -181,6 +186,7 @@ BUILT_IN = (
         "kvferry.kernels.openvino.backend:open_backend",
         packages=("openvino",),
         install="pip install '.[openvino]'",
+        widens_bfloat16=False,
         block_multiple=OPENVINO_BLOCK,
         soft_cap=False,
     ),

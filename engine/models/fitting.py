@@ -6,6 +6,7 @@ from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.source import ModelSource
 from kvferry.engine.models.spec import ModelSpec
 from kvferry.engine.settings import EngineSettings
+from kvferry.kernels.host import multiplies_bfloat16
 from kvferry.kernels.registry import OPENVINO_BLOCK
 
 
@@ -38,7 +39,6 @@ def _fit_to_openvino(
         "runs a model in one process. Set tensor_parallel_size to 1, and add replicas": (
             settings.tensor_parallel_size > 1
         ),
-        "has no bfloat16 KV cache. Set kv_cache_dtype to float16, float32 or u8": settings.kv_cache_dtype == "bfloat16",
         "has no soft cap in its paged attention, and this model needs one. Set device to cpu": spec.attention_cap,
         "runs an export as it is. Remove quantization, or export again with --weight-format int8": (
             source.export and settings.quantization
@@ -50,5 +50,7 @@ def _fit_to_openvino(
         if applies:
             raise ConfigError(f"device 'openvino' {reason}.")
     usual = "float32" if dtype == torch.float32 or spec.overflows_float16 else "float16"
+    if dtype == torch.bfloat16 and multiplies_bfloat16() and not settings.quantization:
+        usual = "bfloat16"  # which brings bfloat16 arithmetic. Integer weights have faster products of their own.
     kv_cache_dtype = usual if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
     return settings.model_copy(update={"block_size": block_size, "kv_cache_dtype": kv_cache_dtype})

@@ -36,6 +36,10 @@ class _Attention(AttentionKernel):
         model = tracer.finish(y=tracer.attention(traced, store, layer, batch))
         return Compiled(model, self._threads, store)(batch, **given)[0].clone()
 
+    def precision(self, store: KVStore) -> torch.dtype:
+        assert isinstance(store, OpenVinoStore)
+        return store.arithmetic
+
 
 class OpenVinoBackend(ReferenceBackend):
     def __init__(self, threads: int | None) -> None:
@@ -51,7 +55,7 @@ class OpenVinoBackend(ReferenceBackend):
         others = [each for each in model.get_parameters() if "rows" not in each.output(0).names]
         hidden, logits = model.get_results()
         self.step = step = Compiled(ov.Model([hidden], others), self.threads, store)
-        head = Compiled(ov.Model([logits], rows), self.threads)
+        head = Compiled(ov.Model([logits], rows), self.threads, store)
         return lambda batch: step(batch)[0], lambda hidden: head(rows=hidden)[0]
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:

@@ -25,7 +25,7 @@ def core() -> Any:
 class Compiled:
     def __init__(self, model: Model, threads: int | None, store: OpenVinoStore | None = None) -> None:
         properties = {
-            "INFERENCE_PRECISION_HINT": ov.Type.f32,
+            "INFERENCE_PRECISION_HINT": TYPES[store.arithmetic] if store else ov.Type.f32,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": ACTIVATION_GROUP,
             "NUM_STREAMS": 1,
             "INFERENCE_NUM_THREADS": threads or usable_cores(),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 
 from kvferry.engine import LLM, ConfigError, SamplingParams
 from kvferry.engine.models import openvino
@@ -11,19 +12,23 @@ from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.models.identity import model_identity
 from kvferry.engine.request import Request
 from kvferry.engine.settings import EngineSettings
+from kvferry.kernels import host
 from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, Case, Trial
 from kvferry.kernels.encoding import recoded
-from kvferry.kernels.host import allowed_cores
+from kvferry.kernels.host import allowed_cores, multiplies_bfloat16
 from kvferry.kernels.openvino.backend import OpenVinoBackend
+from kvferry.kernels.openvino.library import ov
 from kvferry.kernels.portable import Unit
 from support.models import SMOLLM, downloaded, expected_logprobs, greedy, judge, largest_error, random_prompt, tiny
 
 slow = pytest.mark.slow
+with_bfloat16 = pytest.mark.skipif(not multiplies_bfloat16(), reason="this processor has no bfloat16 instructions")
 UNCAPPED = Case(block_size=32, masks=((False, False), (True, False)))
 CASES = {
     "float32": UNCAPPED,
     "bfloat16": replace(UNCAPPED, dtype=torch.bfloat16, kv_dtype=torch.float16, block_size=64, head_dim=24),
     "u8": replace(UNCAPPED, dtype=torch.float16, kv_dtype=torch.uint8, heads=4, kv_heads=4),
+    "all-bfloat16": replace(UNCAPPED, dtype=torch.bfloat16),
 }
 
 
@@ -43,7 +48,7 @@ def traffic(llm):
 
 
 @slow
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["float32", "bfloat16", "u8", pytest.param("all-bfloat16", marks=with_bfloat16)])
 def test_conformance(case):
     for check in (CACHE_CHECKS | COMPUTE_CHECKS).values():
         check(Trial(OpenVinoBackend(1), CASES[case]))
@@ -76,6 +81,34 @@ def test_smollm2_matches_transformers_and_stays_close_in_8_bits():
     with load(SMOLLM, quantization="int8", kv_cache_dtype="u8", skip_tokenizer_init=False) as llm:
         outputs = llm.generate(prompts, greedy(24))
     assert 1e-3 < max(largest_error(model, output) for output in outputs) < 1.5
+
+
+@slow
+@with_bfloat16
+def test_bfloat16_arithmetic_is_as_close_as_that_of_transformers():
+    folder = downloaded(SMOLLM)
+    model, narrow = judge(folder), transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    with load(SMOLLM, max_model_len=1024, num_kv_blocks=40) as llm:
+        assert llm.engine.executor.runner.backend.step.model.get_property("INFERENCE_PRECISION_HINT") == ov.Type.bf16
+        (output,) = llm.generate(random_prompt(600), greedy(24))
+    tokens, reply = output.prompt_token_ids + output.outputs[0].token_ids, output.outputs[0].logprobs
+    exact, theirs = (expected_logprobs(each, tokens)[599:-1] for each in (model, narrow))
+    their_error = max(float((exact - theirs)[row, list(entries)].abs().max()) for row, entries in enumerate(reply))
+    assert largest_error(model, output) < 1.5 * their_error
+
+
+def test_bfloat16_is_the_default_only_on_a_processor_that_has_it(monkeypatch):
+    def kv_dtype(**settings):
+        return Blueprint.of(str(tiny("qwen2")), EngineSettings(device="openvino", **settings)).kv_dtype
+
+    monkeypatch.setattr(host, "processor", lambda: ("new", ("avx2", "avx512_bf16")))
+    assert kv_dtype(dtype="bfloat16") == torch.bfloat16
+    assert kv_dtype(dtype="float16") == kv_dtype(dtype="bfloat16", quantization="int8") == torch.float16
+
+    monkeypatch.setattr(host, "processor", lambda: ("old", ("avx2",)))
+    assert kv_dtype(dtype="bfloat16") == torch.float16
+    with pytest.raises(ConfigError, match="no bfloat16 KV cache on this processor; set kv_cache_dtype to float16"):
+        load(tiny("qwen2"), kv_cache_dtype="bfloat16")
 
 
 @slow
@@ -152,7 +185,6 @@ def test_8_bit_weights_or_kv_change_the_identity_and_the_device_does_not():
     [
         ("qwen2", {"block_size": 16}, "multiple of 32, not 16"),
         ("qwen2", {"tensor_parallel_size": 2}, "Set tensor_parallel_size to 1"),
-        ("qwen2", {"kv_cache_dtype": "bfloat16"}, "no bfloat16 KV cache"),
         ("qwen2", {"enforce_eager": True}, "Leave enforce_eager off"),
         ("qwen2", {"attention_backend": "cpu"}, "can't run on device 'openvino'"),
         ("qwen2", {"quantization": "int4"}, "only to int8"),
