@@ -163,8 +163,7 @@ def _check_attention(trial: Trial, spans: list[tuple[int, int]]) -> None:
         batch = trial.batch(spans, window)
         queries = trial.random(batch.rows, case.heads * case.head_dim)
         result = trial.backend.attention(trial.give(queries), ours, layer, batch)
-        expected = trial.reference.attention(queries, theirs, layer, batch)
-        trial.expect(result, expected, trial.backend.attention.precision(ours))
+        trial.expect(result, trial.reference.attention(queries, theirs, layer, batch), ours.arithmetic)
 
 
 def check_prefill(trial: Trial) -> None:
@@ -334,5 +333,5 @@ COMPUTE_CHECKS: dict[str, Check] = {
     "compile": check_compile,
 }
 QUEUE_CHECKS: dict[str, Check] = {"capture": check_capture}  # for a `QueuedBackend`
-QUANTIZING_CHECKS: dict[str, Check] = {"quantized": check_quantized}  # for a `QuantizingBackend`
-ALL_CHECKS = CACHE_CHECKS | COMPUTE_CHECKS | QUEUE_CHECKS | QUANTIZING_CHECKS
+ALL_CHECKS = CACHE_CHECKS | COMPUTE_CHECKS | QUEUE_CHECKS  # with float weights
+QUANTIZING_CHECKS: dict[str, Check] = {"quantized": check_quantized}  # for the CPU's back ends

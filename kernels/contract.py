@@ -19,6 +19,8 @@ SWAP_BYTES_AT_ONCE = 32 << 20
 class KVStore(ABC):
     """Owns the memory of a paged KV cache. Its layout is its own business. Swap is export and import."""
 
+    arithmetic: torch.dtype | None = None  # the type that attention over it computes in, if not the queries' own
+
     def __init__(self, shape: KVShape, num_blocks: int) -> None:
         self.shape = shape
         self.num_blocks = num_blocks
@@ -80,10 +82,6 @@ class AttentionKernel(ABC):
 
         The batch's own keys and values are in the store already.
         """
-
-    def precision(self, store: KVStore) -> torch.dtype | None:
-        """The type that it computes in, if that isn't the queries' own."""
-        return None
 
 
 class Matrix(ABC):

@@ -36,10 +36,6 @@ class _Attention(AttentionKernel):
         model = tracer.finish(y=tracer.attention(traced, store, layer, batch))
         return Compiled(model, self._threads, store)(batch, **given)[0].clone()
 
-    def precision(self, store: KVStore) -> torch.dtype:
-        assert isinstance(store, OpenVinoStore)
-        return store.arithmetic
-
 
 class OpenVinoBackend(ReferenceBackend):
     def __init__(self, threads: int | None) -> None:

@@ -20,11 +20,8 @@ class OpenVinoStore(KVStore):
         self.pages_per_block = shape.block_size // OPENVINO_BLOCK
         size = (shape.layers, 2, num_blocks + 1, self.pages_per_block, shape.kv_heads, OPENVINO_BLOCK, shape.width)
         self.data = zeroed(size, shape.dtype, huge_pages=True)
-
-    @property
-    def arithmetic(self) -> torch.dtype:
-        """OpenVINO reads a bfloat16 cache only in a graph that computes in bfloat16, and no other float cache there."""
-        return torch.bfloat16 if self.shape.dtype == torch.bfloat16 else torch.float32
+        # OpenVINO reads a bfloat16 cache only in a graph that computes in bfloat16, and no other float cache there.
+        self.arithmetic: torch.dtype = torch.bfloat16 if shape.dtype == torch.bfloat16 else torch.float32
 
     def pages(self, layer: int, kind: int) -> Tensor:
         """Keys (0) or values (1): [page, kv_head, token, dim]"""
