@@ -9,6 +9,7 @@ controller_options:
       RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"  # or HAProxy misses hang-ups
 
 applications:
   - name: llm

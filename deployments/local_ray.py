@@ -12,6 +12,9 @@ FAST_SERVE = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
     "RAY_SERVE_ENABLE_HA_PROXY": "1",
     "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "0",
+    # Once HAProxy 2.8 has spliced a request's body, it misses the client's hang-up and spins on a core. Serve has no
+    # switch for that option, but writes this value, its default and then our line, further down the same section.
+    "RAY_SERVE_HAPROXY_RETRY_ON": "conn-failure\n    no option splice-request",
 }
 
 

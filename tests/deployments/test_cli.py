@@ -7,6 +7,7 @@ from ray.serve.schema import ServeDeploySchema
 
 from kvferry.cluster.config import AppSettings
 from kvferry.deployments.cli import main
+from kvferry.deployments.local_ray import FAST_SERVE
 from kvferry.deployments.serve_file import ServeFile
 from support.models import tiny_chat_model
 from support.servers import BIN, ROOT, Process
@@ -52,6 +53,7 @@ def test_each_config_passes_our_schema_and_rays_however_it_was_saved(path, tmp_p
     windows.write_bytes(b"\xef\xbb\xbf\r\n" + path.read_bytes().replace(b"\n", b"\r\n\r\n"))
     assert ServeFile.of(str(windows)) == ServeFile.of(str(path))
     assert AppSettings.parse(ServeFile.of(str(path)).args).pools
+    assert ServeFile.of(str(path)).env.items() >= FAST_SERVE.items()
 
 
 def test_flags_win_over_the_file_in_every_pool():

@@ -83,6 +83,8 @@ spec:
 # Serve's fast path: without it a streamed token costs several times the CPU.
 - {name: RAY_SERVE_THROUGHPUT_OPTIMIZED, value: "1"}
 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
+# Or HAProxy misses hang-ups.
+- {name: RAY_SERVE_HAPROXY_RETRY_ON, value: "conn-failure\n    no option splice-request"}
 - {name: RAY_worker_niceness, value: "0"}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ int $values.drainSeconds | quote }}}

@@ -3,6 +3,7 @@ import json
 import os
 import random
 import signal
+import socket
 import time
 
 import httpx
@@ -212,6 +213,19 @@ def test_disconnects_free_their_blocks(server):
         server.http.post("/v1/completions", json=ENDLESS, timeout=3)
     server.wait_until_idle(seconds=15)
     assert server.counters()["generated_tokens"] > before
+
+
+def test_a_disconnect_is_noticed_when_the_body_came_after_the_headers(server):
+    body = json.dumps(ENDLESS).encode()
+    head = "POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer sesame\r\n"
+    before = server.counters()["generated_tokens"]
+    with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
+        connection.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n".encode())
+        time.sleep(0.3)
+        connection.sendall(body)
+        wait_for(lambda: server.counters()["generated_tokens"] > before, "a first token")
+    server.wait_until_idle()
+    assert server.counters()["generated_tokens"] - before < ENDLESS["max_tokens"]
 
 
 def test_content_as_text_parts_in_every_role(server):
