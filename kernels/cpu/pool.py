@@ -18,7 +18,7 @@ from kvferry.kernels.cpu.program import OPERATION_WORDS, Header, Program, Step, 
 from kvferry.kernels.cpu.target import Target
 
 SPINS = 2000  # before a waiting thread starts to offer its core to others
-YIELDS = 200  # before it sleeps
+YIELDS = 2000  # before it sleeps: longer than Python takes between steps, as a virtual core is slow to wake
 NAP_MICROSECONDS = 50
 
 
