@@ -54,8 +54,6 @@ def pool_blueprints(settings: AppSettings, devices: Mapping[str, str]) -> dict[s
             raise ConfigError(f"Pool '{name}': {error}" if len(settings.pools) > 1 else str(error)) from None
         blueprints[name] = blueprint
     source = next(iter(blueprints.values())).source
-    if not source.is_folder:
-        source = replace(source, revision=source.folder().name)
     return {
         name: replace(each, source=source, settings=each.settings.model_copy(update={"max_model_len": min(contexts)}))
         for name, each in blueprints.items()

@@ -40,7 +40,7 @@ class Blueprint:
 
     @classmethod
     def of(cls, model: str, settings: EngineSettings) -> "Blueprint":
-        source = ModelSource(model, settings.revision)
+        source = ModelSource(model, settings.revision).pinned()
         folder = source.folder()
         config = _read_config(model, folder)
         spec = FAMILIES[config.model_type](config)

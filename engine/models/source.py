@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,10 @@ class ModelSource:
         """The graph in a folder that optimum-intel has exported."""
         path = Path(self.model).expanduser() / "openvino_model.xml"
         return path if self.is_folder and path.exists() else None
+
+    def pinned(self) -> "ModelSource":
+        """At one commit: its files then agree with each other, and cached ones are found without asking the hub."""
+        return self if self.is_folder else replace(self, revision=self.folder().name)
 
     def folder(self) -> Path:
         """The folder with the config and the tokenizer. This downloads no weights."""

@@ -6,6 +6,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,7 +18,7 @@ from kvferry.engine.models.identity import model_identity
 from kvferry.engine.models.loader import load_weights
 from kvferry.engine.settings import EngineSettings
 from kvferry.kernels.reference.backend import ReferenceBackend
-from support.models import greedy, judge, largest_error, random_model, random_prompt, tiny
+from support.models import SMOLLM, downloaded, greedy, judge, largest_error, random_model, random_prompt, tiny
 
 TENSOR = "model.layers.1.mlp.up_proj.weight"
 
@@ -187,3 +188,15 @@ def test_a_gated_model_without_a_token_says_how_to_get_one(tmp_path):
         hub.shutdown()
     assert "'someone/gated' is gated" in done.stderr and "HF_TOKEN" in done.stderr
     assert asked and all(path.endswith("config.json") for path in asked)
+
+
+def test_a_cached_model_asks_the_hub_for_its_branch_once(monkeypatch):
+    commit, asked, download = downloaded(SMOLLM).name, [], huggingface_hub.hf_hub_download
+
+    def watched(model, name, revision):
+        asked.append(revision)
+        return download(model, name, revision=revision)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", watched)
+    LLM(SMOLLM, max_model_len=64).close()
+    assert asked[0] is None and set(asked[1:]) == {commit}
