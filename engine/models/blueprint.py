@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Blueprint:
-    source: ModelSource
+    source: ModelSource  # pinned: a hub model's revision is a commit
     settings: EngineSettings
     spec: ModelSpec
     device: str

@@ -17,7 +17,7 @@ def model_identity(blueprint: Blueprint) -> bytes:
     elif source.is_folder:
         weights = [_digest(path) for path in (export_files(source) if source.export else source.weight_files())]
     else:
-        weights = [f"commit {source.folder().name}"]
+        weights = [f"commit {source.revision}"]
     if settings.quantization:  # OpenVINO has one scale for each output
         weights.append(f"weights in {settings.quantization}{'' if blueprint.device == 'openvino' else ', in groups'}")
     weights += ["KV in u8"] if settings.kv_cache_dtype == "u8" else []

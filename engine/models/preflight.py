@@ -34,7 +34,7 @@ def check_checkpoint(blueprint: Blueprint) -> None:
 def _shapes_on_hub(source: ModelSource) -> Shapes | None:
     """From the headers of the safetensors files, which take a small request each."""
     try:
-        metadata = huggingface_hub.get_safetensors_metadata(source.model, revision=source.folder().name)
+        metadata = huggingface_hub.get_safetensors_metadata(source.model, revision=source.revision)
     except errors.RemoteEntryNotFoundError as error:
         raise ConfigError(
             f"'{source.model}' lacks a shard that its index lists ({error}). Use another revision."
