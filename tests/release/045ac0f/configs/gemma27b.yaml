@@ -1,0 +1,33 @@
+# Gemma-2-27B on pairs of GPUs with 40 GB or more, scaled by queue depth.
+# The model is gated: accept its licence on Hugging Face, and set HF_TOKEN.
+http_options: {host: 127.0.0.1, port: 8000}
+grpc_options: {port: 9000, grpc_servicer_functions: [kvferry.deployments.grpc.service.add_to_server]}
+
+# Serve's fast path: without it a streamed token costs several times the CPU.
+controller_options:
+  runtime_env:
+    env_vars: &fast
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"  # or HAProxy misses hang-ups
+
+applications:
+  - name: llm
+    import_path: kvferry.deployments.app:build
+    runtime_env: {env_vars: *fast}
+    args:
+      model: google/gemma-2-27b-it
+      served_model_name: gemma27b
+      engine:
+        max_model_len: 8192
+        max_num_seqs: 64  # more than this wait, and the queue is what adds replicas
+      pools:
+        gpu:
+          device: cuda
+          tensor_parallel_size: 2  # 25.4 GiB of weights on each GPU
+          min_replicas: 1
+          max_replicas: 8
+          target_queue_depth: 4  # waiting requests for each replica
+      cache:
+        host_size: 32GiB  # on each node, for evicted prefixes; allocated as needed

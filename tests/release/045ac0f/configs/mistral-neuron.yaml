@@ -1,0 +1,32 @@
+# Mistral-7B on the two NeuronCores of an Inferentia2 chip (inf2.xlarge or larger). See docs/neuron.md.
+# The model is gated: accept its licence on Hugging Face, and set HF_TOKEN.
+http_options: {host: 127.0.0.1, port: 8000}
+grpc_options: {port: 9000, grpc_servicer_functions: [kvferry.deployments.grpc.service.add_to_server]}
+
+# Serve's fast path: without it a streamed token costs several times the CPU.
+controller_options:
+  runtime_env:
+    env_vars: &fast
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"  # or HAProxy misses hang-ups
+
+applications:
+  - name: llm
+    import_path: kvferry.deployments.app:build
+    runtime_env: {env_vars: *fast}
+    args:
+      model: mistralai/Mistral-7B-Instruct-v0.2
+      served_model_name: mistral
+      replica_wait_s: 14400  # the first start compiles; later ones read the cache
+      engine:
+        # These three decide how many graphs there are to compile.
+        max_model_len: 4096
+        max_num_seqs: 16
+        max_num_batched_tokens: 512
+        block_size: 128
+      pools:
+        inf2:
+          device: neuron
+          tensor_parallel_size: 2  # 6.8 GiB of weights on each core

@@ -1,0 +1,22 @@
+# OPT-125m, on a GPU if the cluster has one and otherwise on the CPU. It has no chat template.
+http_options: {host: 127.0.0.1, port: 8000}
+grpc_options: {port: 9000, grpc_servicer_functions: [kvferry.deployments.grpc.service.add_to_server]}
+
+# Serve's fast path: without it a streamed token costs several times the CPU.
+controller_options:
+  runtime_env:
+    env_vars: &fast
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"  # or HAProxy misses hang-ups
+
+applications:
+  - name: llm
+    import_path: kvferry.deployments.app:build
+    runtime_env: {env_vars: *fast}
+    args:
+      model: facebook/opt-125m
+      served_model_name: opt125m
+      engine:
+        device: auto

@@ -1,0 +1,26 @@
+# Qwen1.5-4B on a CPU through OpenVINO: pip install '.[openvino]'. See docs/openvino.md.
+http_options: {host: 127.0.0.1, port: 8000}
+grpc_options: {port: 9000, grpc_servicer_functions: [kvferry.deployments.grpc.service.add_to_server]}
+
+# Serve's fast path: without it a streamed token costs several times the CPU.
+controller_options:
+  runtime_env:
+    env_vars: &fast
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"  # or HAProxy misses hang-ups
+
+applications:
+  - name: llm
+    import_path: kvferry.deployments.app:build
+    runtime_env: {env_vars: *fast}
+    args:
+      model: Qwen/Qwen1.5-4B-Chat  # or a folder that optimum-intel has exported, without `quantization`
+      served_model_name: qwen
+      engine:
+        device: openvino
+        quantization: int8  # 3.7 GiB of weights, converted at the first start and then cached
+        kv_cache_dtype: u8
+        kv_cache_size: 4GiB
+        max_model_len: 4096
