@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.request import Limits, Request
 from kvferry.engine.sampling.constraints import StructuredOutputsParams
+from kvferry.engine.sampling.schemas import Unenforceable, enforceable
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLMatcher, LLTokenizer
 
     from kvferry.engine.models.source import ModelSource
 
 # Free whitespace would let a model pad for ever.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-PLAIN_KEYWORDS = {"$defs", "$id", "$schema", "definitions", "description", "properties", "required", "title", "type"}
-_YEAR, _FOURTH = "(000[1-9]|00[1-9].|0[1-9]..|[1-9]...)", "(0[48]|[2468][048]|[13579][26])"
-REAL_DATE = f"^({_YEAR}-(0[^2]|1|02-[01]|02-2[0-8])|(..{_FOURTH}|{_FOURTH}00)-02-29)"
+# It starts a line, which no literal can. llguidance knows no such directive, so the grammar never compiles.
+REFUSAL = "\n%refused "
 
 
 def literal(text: str) -> str:
@@ -26,22 +26,17 @@ def literal(text: str) -> str:
 
 
 def json_value(schema: dict[str, Any]) -> str:
-    schema = json.loads(json.dumps(_closed(schema)), object_hook=_with_real_dates)
-    return f"%json {json.dumps(schema | {'x-guidance': JSON_STYLE})}"
-
-
-def _with_real_dates(schema: dict[str, Any]) -> dict[str, Any]:
-    """llguidance lets the year 0 through, and 29 February in any year."""
-    return {"pattern": REAL_DATE} | schema if schema.get("format") in ("date", "date-time") else schema
-
-
-def _closed(schema: dict[str, Any]) -> dict[str, Any]:
-    """An object that only lists its properties gets no others: a model may invent them without end."""
-    properties, required = schema.get("properties"), schema.get("required", [])
-    is_plain = schema.keys() <= PLAIN_KEYWORDS and isinstance(properties, dict) and isinstance(required, list)
-    if not (is_plain and properties and all(str(name) in properties for name in required)):
-        return schema
-    return schema | {"additionalProperties": False}
+    """A Lark item for the schema. If there is none, it is an item for which `Grammars.problem` gives the reason."""
+    try:
+        plain = json.loads(json.dumps(schema))  # a schema made in Python may hold tuples and shared parts
+        return f"%json {json.dumps(enforceable(plain) | {'x-guidance': JSON_STYLE})}"
+    except Unenforceable as error:
+        reason = str(error)
+    except RecursionError:
+        reason = "it is nested too deeply, or is defined as itself"
+    except (AttributeError, TypeError, ValueError) as error:
+        reason = f"a keyword has the wrong kind of value ({str(error)[:200]})"
+    return f"{REFUSAL}{reason}\n"
 
 
 def expression(constraint: StructuredOutputsParams) -> str:
@@ -90,11 +85,11 @@ class Grammars:
     """A model's vocabulary as llguidance needs it. Making it takes about a second. Any thread may use it."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_ids: list[int]) -> None:
-        from llguidance import LLParserLimits, LLTokenizer
+        from llguidance import LLParserLimits
 
         self.arguments, self._limits = (tokenizer_json, vocab_size, eos_ids), LLParserLimits(verbose_errors=False)
         try:
-            self._vocabulary = LLTokenizer(tokenizer_json, n_vocab=vocab_size, eos_token=eos_ids or None)
+            self._vocabulary = _vocabulary(tokenizer_json, vocab_size, eos_ids)
         except ValueError as error:
             raise InvalidRequest(f"This model's tokenizer can't be used for structured output: {error}") from None
 
@@ -109,6 +104,8 @@ class Grammars:
 
     def problem(self, grammar: str) -> str | None:
         """This may crash or take minutes. `GrammarCheck` calls it safely."""
+        if REFUSAL in grammar:
+            return grammar.partition(REFUSAL)[2].partition("\n")[0]
         try:
             matcher = self._matcher(grammar)
         except UnicodeEncodeError:
@@ -130,6 +127,29 @@ class Grammars:
         from llguidance import LLMatcher
 
         return LLMatcher(self._vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=self._limits)
+
+
+def _vocabulary(tokenizer_json: str, vocab_size: int, eos_ids: list[int]) -> "LLTokenizer":
+    from llguidance import LLTokenizer
+
+    try:
+        return LLTokenizer(tokenizer_json, n_vocab=vocab_size, eos_token=eos_ids or None)
+    except ValueError:  # cutting a large tokenizer takes a second, and few need it
+        return LLTokenizer(_cut(tokenizer_json, vocab_size), n_vocab=vocab_size, eos_token=eos_ids or None)
+
+
+def _cut(tokenizer_json: str, vocab_size: int) -> str:
+    """The tokenizer without the tokens that the model's embedding has no row for."""
+    tokenizer = json.loads(tokenizer_json)
+    tokenizer["added_tokens"] = [token for token in tokenizer.get("added_tokens", []) if token["id"] < vocab_size]
+    model = tokenizer.get("model", {})
+    if isinstance(model.get("vocab"), list):  # a unigram model's ids are places in the list
+        del model["vocab"][vocab_size:]
+    elif "vocab" in model:
+        kept = model["vocab"] = {piece: token for piece, token in model["vocab"].items() if token < vocab_size}
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", []))
+        model["merges"] = [pair for pair in pairs if kept.keys() >= {*pair, "".join(pair)}]
+    return json.dumps(tokenizer)
 
 
 def _tokenizer_json(source: "ModelSource") -> str:
