@@ -24,7 +24,7 @@ RUN apt-get update \
 ARG EXTRAS=cuda,flash-attn
 WORKDIR /opt/kvferry
 COPY --from=wheel /source/dist .
-# PyPI's torch brings the CUDA libraries, and the node brings the driver.
+# PyPI's torch brings the CUDA libraries, and the node brings the driver: 580 or newer, for CUDA 13.
 RUN python -m pip install --no-cache-dir --constraint constraints.txt "$(echo ./*.whl)[${EXTRAS}]"
 # GKE mounts the driver in /usr/local/nvidia.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64

@@ -10,7 +10,7 @@ import ray
 
 from kvferry.cluster.config import PoolSettings
 from kvferry.engine.errors import ConfigError
-from kvferry.kernels.devices import uses_neuron_cores
+from kvferry.kernels.devices import gpu_problem, uses_neuron_cores, warn_of_unusable_gpu
 
 NEURON_CORES = "neuron_cores"  # Ray finds them, and shows each actor its own in NEURON_RT_VISIBLE_CORES
 TOKEN_CPU = 0.001  # a bundle can't be empty
@@ -19,8 +19,19 @@ logger = logging.getLogger(__name__)
 
 
 def default_device() -> str:
-    total = ray.cluster_resources()
-    return "cuda" if total.get("GPU") else "neuron" if total.get(NEURON_CORES) else "cpu"
+    """What `device: auto` means on this cluster. Ray counts a GPU whether or not torch can use it."""
+    total, problem = ray.cluster_resources(), gpu_problem()
+    if total.get("GPU") and (not problem or _has_gpus_on_other_nodes()):
+        return "cuda"
+    if problem:
+        warn_of_unusable_gpu(problem)
+    return "neuron" if total.get(NEURON_CORES) else "cpu"
+
+
+def _has_gpus_on_other_nodes() -> bool:
+    """Only a replica there can tell whether those work."""
+    here = ray.get_runtime_context().get_node_id()
+    return any(node["Alive"] and node["NodeID"] != here and node["Resources"].get("GPU") for node in ray.nodes())
 
 
 def rank_resources(pool: PoolSettings, device: str) -> dict[str, float]:

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from kvferry.engine.ports import free_port
+from kvferry.kernels import compile_caches
 
 # Without these a streamed token costs several times the CPU.
 FAST_SERVE = {
@@ -16,6 +17,18 @@ FAST_SERVE = {
     # switch for that option, but writes this value, its default and then our line, further down the same section.
     "RAY_SERVE_HAPROXY_RETRY_ON": "conn-failure\n    no option splice-request",
 }
+# The user may write these with ~ or $HOME, which would come to mean the private home.
+PATH_VARIABLES = (
+    "KVFERRY_CACHE_DIR",
+    "XDG_CACHE_HOME",
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HUGGINGFACE_HUB_CACHE",
+    "HF_XET_CACHE",
+    "HF_TOKEN_PATH",
+    "TRITON_HOME",
+    *compile_caches.FOLDERS,
+)
 
 
 def isolation(folder: Path) -> dict[str, str]:
@@ -25,9 +38,7 @@ def isolation(folder: Path) -> dict[str, str]:
     stats_port, metrics_port, http_port, grpc_port = (str(free_port()) for _ in range(4))
     return {
         "HOME": str(folder),
-        # What would have been found through the real home.
-        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
-        "PYTHONUSERBASE": site.getuserbase(),
+        **_outside_private_home(),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or else Ray learns its address by a route to 8.8.8.8
         "RAY_USAGE_STATS_ENABLED": "0",
         # HAProxy's files and side ports are fixed by default, so two servers on a machine would collide.
@@ -41,6 +52,17 @@ def isolation(folder: Path) -> dict[str, str]:
         "RAY_SERVE_HAPROXY_METRICS_PORT": metrics_port,
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": http_port,
         "RAY_SERVE_FALLBACK_PROXY_GRPC_PORT": grpc_port,
+    }
+
+
+def _outside_private_home() -> dict[str, str]:
+    """The private home is deleted at exit, so all that should last or that the user already has is kept out of it."""
+    given = {name: os.environ[name] for name in PATH_VARIABLES if os.environ.get(name)}
+    return {
+        "XDG_CACHE_HOME": str(Path.home() / ".cache"),  # our cache folder, and Hugging Face's with the user's token
+        "PYTHONUSERBASE": site.getuserbase(),
+        **compile_caches.compile_cache_variables(),
+        **{name: os.path.expanduser(os.path.expandvars(path)) for name, path in given.items()},
     }
 
 

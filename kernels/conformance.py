@@ -5,7 +5,7 @@ They are part of the package, not of the tests, so that they can run on a user's
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, product
 from typing import get_args
 
@@ -16,8 +16,8 @@ from torch import Tensor
 from kvferry.kernels.contract import Backend, Forward, KVStore, Matrix, QuantizingBackend, QueuedBackend
 from kvferry.kernels.encoding import recoded
 from kvferry.kernels.operands import GROUP, Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
+from kvferry.kernels.oracle import Oracle
 from kvferry.kernels.quantization import quantize
-from kvferry.kernels.reference.backend import ReferenceBackend
 from kvferry.kernels.registry import Needs
 
 # By the least precise type on the way, for results of about unit size.
@@ -50,7 +50,7 @@ class Trial:
 
     def __init__(self, backend: Backend, case: Case) -> None:
         self.backend, self.case = backend, case
-        self.reference = ReferenceBackend()
+        self.reference = Oracle()
         self.shape = KVShape(2, case.block_size, case.kv_heads, case.head_dim, case.kv_dtype or case.dtype)
         self.generator = torch.Generator().manual_seed(0)
         self.activations = backend.activation_dtype(case.dtype)
@@ -270,28 +270,32 @@ def check_draw(trial: Trial) -> None:
     _expect_close(torch.tensor(tokens), torch.tensor(trial.reference.draw(logits, draws)), 0)
 
 
-def _two_layers(trial: Trial, embedding_scale: float) -> Forward:
-    backend, case = trial.backend, trial.case
+def _two_layers(trial: Trial, embedding_scale: float) -> tuple[Forward, Forward]:
+    """Ours and the reference's, with the same weights and cache."""
+    case = trial.case
     width = case.heads * case.head_dim
-    table, qkv = trial.matrices(50, width)[0], trial.matrices(width + 2 * case.kv_heads * case.head_dim, width)[0]
-    output, store = trial.matrices(width, width)[0], trial.stores()[0]
+    tables, qkvs = trial.matrices(50, width), trial.matrices(width + 2 * case.kv_heads * case.head_dim, width)
+    outputs, stores = trial.matrices(width, width), trial.stores()
 
-    def forward(batch: Batch) -> Tensor:
-        x = backend.embed(table, batch, scale=embedding_scale)
+    def forward(side: int, batch: Batch) -> Tensor:
+        backend, store = (trial.backend, trial.reference)[side], stores[side]
+        x = backend.embed(tables[side], batch, scale=embedding_scale)
         for index in range(2):
             windowed, capped = case.masks[-index]
             limits = (40 if windowed else None, 30.0 if capped else None)
             layer = AttentionLayer(1, index, case.heads, case.head_dim**-0.5, *limits)
-            queries = backend.rotate_and_cache(backend.linear(x, qkv), store, layer, batch)
-            x = backend.linear(backend.attention(queries, store, layer, batch), output, add_to=x)
+            queries = backend.rotate_and_cache(backend.linear(x, qkvs[side]), store, layer, batch)
+            x = backend.linear(backend.attention(queries, store, layer, batch), outputs[side], add_to=x)
         return x
 
-    return forward
+    return partial(forward, 0), partial(forward, 1)
 
 
 def check_compile(trial: Trial) -> None:
-    forward = _two_layers(trial, embedding_scale=8.0)
+    forward, _ = _two_layers(trial, embedding_scale=8.0)
     compiled = trial.backend.compile(forward, max_rows=32)
+    if compiled is forward:  # it would agree with itself
+        compiled, forward = _two_layers(trial, embedding_scale=1.0)
     for spans in ([(0, 30), (20, 2)], [(70, 1)]):
         batch = trial.batch(spans)
         trial.expect(compiled(batch), forward(batch).cpu())
@@ -299,7 +303,7 @@ def check_compile(trial: Trial) -> None:
 
 def check_capture(trial: Trial) -> None:
     """Replays with other lengths, tables and tokens than were captured, and with rows of padding."""
-    backend, forward = trial.backend, _two_layers(trial, embedding_scale=1.0)
+    backend, forward = trial.backend, _two_layers(trial, embedding_scale=1.0)[0]
     assert isinstance(backend, QueuedBackend)
     captured = backend.capture(forward, Bounds(2, 4, BLOCKS))
     for spans in ([(3, 1), (150, 1), (16, 1), (40, 1)], [(70, 1), (0, 1), (33, 1)], [(90, 1)], [(5, 3)]):

@@ -14,7 +14,8 @@ ROOT = Path("/")
 
 def cache_folder() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kvferry"
-    return Path(os.environ.get("KVFERRY_CACHE_DIR") or default)
+    # A config's variables pass through no shell.
+    return Path(os.path.expanduser(os.path.expandvars(os.environ.get("KVFERRY_CACHE_DIR") or default)))
 
 
 @cache

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from kvferry.kernels.registry import Gpu
+from kvferry.kernels.registry import PIP_INSTALL, Gpu
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ def _for_each_gpu(read: Callable[[Any, Any], T]) -> list[T]:
     try:
         import pynvml
     except Exception as error:
-        raise NoDriver(f"nvidia-ml-py can't be imported: {error} (pip install '.[cuda]')") from None
+        raise NoDriver(f"nvidia-ml-py can't be imported: {error} ({PIP_INSTALL} '.[cuda]')") from None
     try:
         pynvml.nvmlInit()
         try:

@@ -17,6 +17,7 @@ HALVES = ("float16", "bfloat16")
 FIRST_WITH_BFLOAT16 = (8, 0)
 XLA_CPU = "xla-cpu"  # the Neuron back end on XLA's CPU device
 OPENVINO_BLOCK = 32  # tokens
+PIP_INSTALL = "pip install -c constraints.txt"  # without the pins, pip may take a torch and Triton that we never tested
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +108,7 @@ class Candidate:
 FUSED = Option("fused", ("rotate_and_cache", "linear", "activations", "norm", "draw"), ("triton",), (8, 0))
 GRAPHS = Option("graphs", ("capture",))
 
-_CUDA_EXTRA = "pip install '.[cuda]'"
+_CUDA_EXTRA = f"{PIP_INSTALL} '.[cuda]'"
 _PLAIN = Candidate("reference", "cuda", "kvferry.kernels.cuda.backend:with_reference", options=(FUSED,))
 _LIBRARY = replace(_PLAIN, options=(FUSED, GRAPHS), dtypes=HALVES, converts_kv=False, head_dims=range(8, 257, 8))
 
@@ -117,7 +118,7 @@ BUILT_IN = (
         name="flash-attn-4",
         opener="kvferry.kernels.cuda.attention.flash4:open_backend",
         packages=("flash-attn-4",),
-        install="pip install '.[flash-attn]'",
+        install=f"{PIP_INSTALL} '.[flash-attn]'",
         patience=300,
         oldest=(9, 0),
         newest=(11, 9),
@@ -127,7 +128,7 @@ BUILT_IN = (
         name="flash-attn",
         opener="kvferry.kernels.cuda.attention.flash2:open_backend",
         packages=("flash-attn",),
-        install="pip install --no-build-isolation 'flash-attn>=2.8,<3'",
+        install=f"{PIP_INSTALL} --no-build-isolation flash-attn==2.8.3.post2",
         oldest=(8, 0),
         block_multiple=256,
     ),
@@ -136,7 +137,7 @@ BUILT_IN = (
         name="flashinfer",
         opener="kvferry.kernels.cuda.attention.flashinfer:open_backend",
         packages=("flashinfer-python",),
-        install="pip install '.[flashinfer]'",
+        install=f"{PIP_INSTALL} '.[flashinfer]'",
         patience=900,  # it runs nvcc
         oldest=(7, 5),
         head_dims=(64, 128, 256),
@@ -185,7 +186,7 @@ BUILT_IN = (
         "openvino",
         "kvferry.kernels.openvino.backend:open_backend",
         packages=("openvino",),
-        install="pip install '.[openvino]'",
+        install=f"{PIP_INSTALL} '.[openvino]'",
         widens_bfloat16=False,
         block_multiple=OPENVINO_BLOCK,
         soft_cap=False,
@@ -195,7 +196,7 @@ BUILT_IN = (
         "cpu",
         "kvferry.kernels.devices:open_fast_path",
         packages=("llvmlite",),
-        install="pip install llvmlite",
+        install=f"{PIP_INSTALL} llvmlite",
         machines=("x86_64", "amd64", "aarch64", "arm64"),
     ),
     Candidate("reference", "cpu", "kvferry.kernels.devices:open_reference"),

@@ -14,7 +14,7 @@ from typing import Any
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.settings import EngineSettings
 from kvferry.engine.sizes import format_size
-from kvferry.kernels import nvml, registry
+from kvferry.kernels import driver, nvml, registry
 from kvferry.kernels.host import processor, usable_cores, usable_memory
 from kvferry.kernels.neuron.cores import visible_cores
 from kvferry.kernels.registry import OPERATIONS, Candidate, Gpu, Needs
@@ -40,11 +40,12 @@ class Finding:
 
 def run_doctor(model: str | None, settings: EngineSettings, as_json: bool) -> int:
     """Returns 1 if no back end works."""
-    gpu, no_gpu = _first_gpu()
+    gpu, no_gpu, cuda = _first_gpu()
     needs = _ask_child("needs", model, settings.model_dump_json(exclude_unset=True), json.dumps(gpu)) if model else {}
     if "refused" in needs:
         raise ConfigError(needs["refused"])
     report = _surroundings() | {"model": model, "model_problem": needs.get("problem"), "cuda_problem": no_gpu}
+    report |= {"cuda_version": cuda, "driver_needed": driver.oldest_driver(cuda)}
     if not as_json:
         print("\n".join(_header(report)), flush=True)
 
@@ -93,13 +94,13 @@ def _from_json(needs: dict[str, Any]) -> Needs:
     return replace(Needs(**needs), masks=tuple(map(tuple, needs["masks"])))
 
 
-def _first_gpu() -> tuple[Gpu | None, str | None]:
-    """The one that torch would use, or why there is none."""
+def _first_gpu() -> tuple[Gpu | None, str | None, str | None]:
+    """The one that torch would use or else why there is none, and the CUDA version that torch is built for."""
     answer = _ask_child("gpu")
     if "gpu" not in answer:
-        return None, answer["problem"]
-    name, capability, memory, driver = answer["gpu"]
-    return Gpu(name, tuple(capability), memory, driver), None
+        return None, answer["problem"], answer.get("cuda")
+    name, capability, memory, version = answer["gpu"]
+    return Gpu(name, tuple(capability), memory, version), None, answer["cuda"]
 
 
 def _no_neuron_core() -> str | None:
@@ -152,6 +153,9 @@ def _header(report: dict[str, Any]) -> Iterator[str]:
         yield f"GPU {index:<6}{gpu.name}, {capability}, {format_size(gpu.memory)}, driver {gpu.driver}"
     if not report["gpus"]:
         yield f"GPU       none: {report['driver_problem'] or 'the driver lists none'}"
+    if cuda := report["cuda_version"]:
+        needed = f", which needs NVIDIA driver {report['driver_needed']} or newer" if report["driver_needed"] else ""
+        yield f"CUDA      torch is built for CUDA {cuda}{needed}"
     if problem := report["model_problem"]:
         yield f"Model     {report['model']} can't be read, so a sample shape is tested: {problem}"
     elif report["model"]:

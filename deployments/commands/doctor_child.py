@@ -10,14 +10,17 @@ import torch
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.blueprint import Blueprint
 from kvferry.engine.settings import EngineSettings
-from kvferry.kernels.devices import describe_gpu
+from kvferry.kernels.devices import describe_gpu, gpu_problem
 from kvferry.kernels.registry import Gpu
 
 
 def gpu() -> dict[str, Any]:
+    cuda = torch.version.cuda
+    if problem := gpu_problem():
+        return {"cuda": cuda, "problem": problem}
     if torch.cuda.device_count():
-        return {"gpu": describe_gpu(0)}
-    return {"problem": "torch sees no GPU" if torch.version.cuda else "this build of torch has no CUDA support"}
+        return {"cuda": cuda, "gpu": describe_gpu(0)}
+    return {"cuda": cuda, "problem": "torch sees no GPU" if cuda else "this build of torch has no CUDA support"}
 
 
 def needs(model: str, settings: str, card: str) -> dict[str, Any]:

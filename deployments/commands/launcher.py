@@ -40,7 +40,8 @@ def launch(file: ServeFile, host: str, port: int, grpc_port: int) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="kvferry-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        os.environ.update(file.env | local_ray.tuning() | os.environ | local_ray.isolation(Path(folder)))
+        os.environ.update(file.env | local_ray.tuning() | os.environ)
+        os.environ.update(local_ray.isolation(Path(folder)))  # after the config's variables, which it reads
         try:
             return _serve(settings, file, host, port, grpc_port)
         except KeyboardInterrupt:

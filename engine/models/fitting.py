@@ -6,7 +6,9 @@ from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.source import ModelSource
 from kvferry.engine.models.spec import ModelSpec
 from kvferry.engine.settings import EngineSettings
+from kvferry.kernels.devices import uses_neuron_cores
 from kvferry.kernels.host import multiplies_bfloat16
+from kvferry.kernels.neuron.cores import ranks_problem
 from kvferry.kernels.registry import OPENVINO_BLOCK
 
 
@@ -15,6 +17,9 @@ def fit_to_device(
 ) -> EngineSettings:
     if settings.enforce_eager and device in ("neuron", "openvino"):
         raise ConfigError(f"device '{device}' runs only compiled graphs. Leave enforce_eager off.")
+    on_neuron = uses_neuron_cores(device, settings.attention_backend)
+    if on_neuron and (problem := ranks_problem(settings.tensor_parallel_size)):
+        raise ConfigError(problem)
     if device == "openvino":
         return _fit_to_openvino(settings, spec, dtype, source)
     if source.export:

@@ -1,6 +1,7 @@
 """Attention over a padded table of blocks: gather them all, and mask what a token may not see."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -25,7 +26,8 @@ class PaddedBatch(Batch):
 
     @classmethod
     def of(cls, numbers: Tensor, shape: Shape, buckets: Buckets) -> "PaddedBatch":
-        token_ids, positions, slots, tables = numbers.split(buckets.sizes(shape))
+        ends = list(accumulate(buckets.sizes(shape)))
+        token_ids, positions, slots, tables = numbers.tensor_split(ends[:-1])
         blank, size = np.zeros(len(token_ids), np.int32), (buckets.bounds.groups, shape.sequences, shape.blocks)
         return cls(
             blank,

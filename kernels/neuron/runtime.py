@@ -33,6 +33,8 @@ def open_xla_cpu(placement: Placement) -> Backend:
     with _starting:
         # The asynchronous client queues all its devices' work in one order, so ranks deadlock in their sums.
         os.environ.update(PJRT_DEVICE="CPU", PJRT_CPU_ASYNC_CLIENT="0")
+        # torch-neuronx sets this. Views work differently under it, so a test in the other mode would prove little.
+        os.environ.setdefault("XLA_DISABLE_FUNCTIONALIZATION", "1")
         if group.size > 1:
             os.environ.setdefault("CPU_NUM_DEVICES", str(group.size))
         return _open(placement, "CPU", group.rank)

@@ -95,7 +95,8 @@ class ReferenceBackend(QuantizingBackend):
     def rotate_and_cache(self, qkv: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
         shape = store.shape
         heads = qkv.view(batch.rows, -1, shape.head_dim)
-        queries, keys, values = heads.split([layer.heads, shape.kv_heads, shape.kv_heads], dim=1)
+        # Not `split`: as torch-neuronx sets XLA up, it gives wrong values along any dimension but the first.
+        queries, keys, values = heads.tensor_split([layer.heads, layer.heads + shape.kv_heads], dim=1)
         if layer.query_norm and layer.key_norm:
             queries, keys = self.norm(queries, layer.query_norm), self.norm(keys, layer.key_norm)
         if layer.rotary is not None:
@@ -134,5 +135,5 @@ def _deliver(result: Tensor, add_to: Tensor | None) -> Tensor:
 
 def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].unbind(2)
-    low, high = heads.float().chunk(2, dim=-1)
+    low, high = heads.float().tensor_split(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)

@@ -11,7 +11,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from kvferry.kernels import registry
-from kvferry.kernels.devices import DeviceMissing, describe_gpu
+from kvferry.kernels.devices import DeviceMissing, describe_gpu, gpu_problem
 from kvferry.kernels.host import usable_cores
 from kvferry.kernels.selftest.process import ending
 
@@ -29,7 +29,8 @@ def main() -> int:
     try:
         gpu = None if args.rehearse else describe_gpu(0)
     except DeviceMissing:
-        parser.exit(1, "torch sees no GPU here. `kvferry doctor` says why, and --rehearse runs without one.\n")
+        why = gpu_problem() or "`kvferry doctor` says why"
+        parser.exit(1, f"torch sees no GPU that it can use: {why}. --rehearse runs without one.\n")
     known = [each for each in registry.candidates() if each.device == device]
     if unknown := set(args.backend or ()) - {each.name for each in known}:
         parser.error(f"there is no back end '{min(unknown)}'. Choose from: {', '.join(each.name for each in known)}.")

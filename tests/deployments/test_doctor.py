@@ -44,7 +44,7 @@ def test_the_json_has_every_back_end_by_operation(tmp_path, monkeypatch, capsys)
     assert on_cpu["aborts"]["operations"] == {operation: operation != "prefix_prefill" for operation in OPERATIONS}
     assert list(on_gpu) == ["flash-attn-4", "flash-attn", "flashinfer", "triton", "xformers", "reference"]
     assert {each["status"] for each in on_gpu.values()} == {"unavailable"}
-    assert "pip install '.[flashinfer]'" in on_gpu["flashinfer"]["reason"]
+    assert "pip install -c constraints.txt '.[flashinfer]'" in on_gpu["flashinfer"]["reason"]
     assert report["versions"]["torch"] == registry.installed("torch") and report["cpu"]["cores"] >= 1
 
 
@@ -72,7 +72,7 @@ def test_with_a_model_and_a_gpu_it_tests_what_a_replica_would(monkeypatch, capsy
         return Failure("capture", "hung for 120 s") if exam.options == ("graphs",) else None
 
     monkeypatch.setattr(doctor, "first_failure", first_failure)
-    monkeypatch.setattr(doctor, "_first_gpu", lambda: (Gpu("A100", (8, 0), 80 << 30), None))
+    monkeypatch.setattr(doctor, "_first_gpu", lambda: (Gpu("A100", (8, 0), 80 << 30), None, "13.0"))
     monkeypatch.setattr(registry, "installed", lambda _: "1.0")
     assert main(["doctor", str(tiny("gemma2")), "--device", "cuda", "--dtype", "bfloat16", "--block-size", "32"]) == 0
     masks = ((False, True), (True, True))
@@ -107,7 +107,7 @@ def test_the_real_nvidia_ml_py_reads_a_driver(monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlLib", Driver)
     monkeypatch.setattr(pynvml, "_nvmlGetFunctionPointer_cache", {})
     assert nvml.list_gpus() == [Gpu("Tesla T4", (7, 5), 15 << 30, "550.54")] * 2
-    report = doctor._surroundings() | {"model": None, "model_problem": None}
+    report = doctor._surroundings() | {"model": None, "model_problem": None, "cuda_version": None}
     assert "GPU 1     Tesla T4, compute capability 7.5, 15GiB, driver 550.54" in doctor._header(report)
 
 

@@ -1,5 +1,6 @@
 """The RayService, read by the code that will read it: Serve's, the autoscaler's and ours."""
 
+import copy
 import json
 from collections import Counter
 
@@ -11,7 +12,7 @@ from kvferry.cluster.config import AppSettings
 from kvferry.cluster.inventory import frontend_options, placement_options
 from kvferry.deployments.app import DRAIN_SECONDS
 from kvferry.deployments.serve_file import ServeFile
-from support.chart import EVERYTHING, EXAMPLES, needs, render
+from support.chart import CHART, EVERYTHING, EXAMPLES, needs, render
 
 pytestmark = needs("helm")
 
@@ -144,3 +145,44 @@ def test_an_upgrade_that_kuberay_would_ignore_or_interrupt_changes_the_heads_tem
 
     assert head(False) != head(False, max_num_seqs=8)
     assert head(True) == head(True, max_num_seqs=8) != head(True, max_replicas=16)
+
+
+POD_SETTINGS = {
+    "resources": {"requests": {"cpu": 3}},
+    "env": [{"name": "A", "value": "b"}],
+    "labels": {"a": "b"},
+    "annotations": {"a": "b"},
+    "nodeSelector": {"a": "b"},
+    "tolerations": [{"key": "spot", "operator": "Exists"}],
+    "affinity": {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": []}},
+    "topologySpreadConstraints": [{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "DoNotSchedule"}],
+    "priorityClassName": "a",
+    "runtimeClassName": "a",
+    "schedulerName": "a",
+    "serviceAccountName": "a",
+}
+
+
+def hashed_by_kuberay(release):
+    """The part of the cluster's spec whose change starts a new cluster."""
+    cluster = copy.deepcopy(release.cluster)
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        for key in ("replicas", "minReplicas", "maxReplicas"):
+            group.pop(key, None)
+        for key in ("tolerations", "schedulingGates"):
+            group["template"]["spec"].pop(key, None)
+    return json.dumps(cluster, sort_keys=True)
+
+
+def test_every_pod_setting_is_in_the_upgrade_test():
+    schema = json.loads((CHART / "values.schema.json").read_text())
+    assert schema["properties"]["head"]["properties"]["pod"]["properties"].keys() == POD_SETTINGS.keys()
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("key", POD_SETTINGS)
+def test_a_change_of_any_pod_setting_in_any_group_starts_a_new_cluster(key, in_place):
+    own = {"pod": {key: POD_SETTINGS[key]}}
+    changes = [{}, {"head": own}, {"frontend": own}, {"pools": {"gpu": own}}, {"pools": {"cpu": own}}]
+    hashes = {hashed_by_kuberay(render("mixed", {"upgrade": {"inPlace": in_place}} | each)) for each in changes}
+    assert len(hashes) == len(changes)

@@ -21,12 +21,16 @@ grpc_options:
 {{ end }}
 
 {{/*
-KubeRay starts a new cluster when a pod template changes, but ignores a change of a worker group's bounds.
+KubeRay starts a new cluster when a pod template changes, but its hash leaves out a worker group's bounds and every
+pod's tolerations. (It leaves out scheduling gates too, which the chart doesn't offer.)
 So the head's template carries a digest of them, and unless upgrades are in place, of all the settings.
 */}}
 {{- define "kvferry.digest" -}}
 {{- $parts := list .Values.frontend_replicas -}}
 {{- range include "kvferry.pools" . | fromJson }}{{ $parts = append $parts (pick . "min" "max" "size") }}{{ end -}}
+{{- range $name, $group := merge (include "kvferry.pools" . | fromJson) (dict "headgroup" .Values.head "frontend" .Values.frontend) -}}
+  {{- with ($group.pod).tolerations }}{{ $parts = append $parts (dict $name .) }}{{ end -}}
+{{- end -}}
 {{- if not .Values.upgrade.inPlace }}{{ $parts = append $parts (include "kvferry.serveConfig" .) }}{{ end -}}
 {{- toJson $parts | sha256sum -}}
 {{- end }}

@@ -1,3 +1,4 @@
+import inspect
 import sys
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from kvferry.kernels.cuda import fused
 from kvferry.kernels.cuda.graphs import buckets
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.operands import Bounds, Draw
+from kvferry.kernels.reference import backend as reference
 from kvferry.kernels.reference.attention import ReferenceAttention
 from support.gpu import DenseAttention, TapedStreams, simulated
 
@@ -20,6 +22,38 @@ SMALL = Case(4, 2, 8)
 @pytest.mark.parametrize("check", ALL_CHECKS)
 def test_the_plain_operations_conform(check, case):
     ALL_CHECKS[check](Trial(simulated(), case))
+
+
+@pytest.mark.parametrize(
+    ("check", "right", "wrong"),
+    [
+        ("norm", "+ norm.eps", "+ 0"),
+        ("norm", "y - y.mean(-1, keepdim=True)", "y"),
+        ("norm", "y + norm.bias", "y"),
+        ("norm", "add_to.add_(result)", "result"),
+        ("embed", "* inside[:, None]", ""),
+        ("embed", "* scale", ""),
+        ("embed", ")) + offset", "))"),
+        ("compile", "ids * inside", "ids * 0"),
+        ("linear", "torch.tanh(y / soft_cap)", "torch.tanh(y)"),
+        ("activations", "y * parts[:, outputs:]", "y + parts[:, outputs:]"),
+        ("activations", ', approximate="tanh"', ""),
+        ("rotate_and_cache", "low * cos - high * sin", "low * cos + high * sin"),
+        ("rotate_and_cache", "self.norm(keys, layer.key_norm)", "self.norm(keys, layer.query_norm)"),
+    ],
+)
+def test_a_fault_in_the_code_inherited_from_the_reference_is_caught(monkeypatch, check, right, wrong):
+    """The fault is in the reference itself, so a check that took its expected values from there would pass."""
+    source = inspect.getsource(reference)
+    assert source.count(right) == 1
+    faulty = {"__name__": reference.__name__}
+    exec(source.replace(right, wrong), faulty)
+    for name in ("embed", "norm", "linear", "rotate_and_cache"):
+        monkeypatch.setattr(reference.ReferenceBackend, name, getattr(faulty["ReferenceBackend"], name))
+    monkeypatch.setattr("kvferry.kernels.cuda.backend.activate", faulty["activate"])
+    faulty["DenseMatrix"] = reference.DenseMatrix  # for its isinstance checks
+    with pytest.raises(WrongNumbers):
+        ALL_CHECKS[check](Trial(simulated(), SMALL))
 
 
 @pytest.mark.parametrize("check", conformance.CACHE_CHECKS)
@@ -97,7 +131,7 @@ def test_a_triton_that_cannot_be_imported_leaves_the_plain_operations(monkeypatc
 def test_a_step_keeps_its_tensors_on_the_device_and_reads_none_back():
     """A meta tensor has no values to read, and most operations refuse to mix it with the host's."""
     trial = Trial(simulated(options=(), streams=lambda: Streams(torch.device("meta"))), SMALL)
-    backend, forward = trial.backend, conformance._two_layers(trial, 1.0)
+    backend, forward = trial.backend, conformance._two_layers(trial, 1.0)[0]
     batch = trial.batch([(20, 7), (3, 1)])
     batch.token_ids[0] = ~0
     hidden = forward(replace(batch, carried=torch.zeros(1, dtype=torch.int64, device="meta")))

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from kvferry.kernels.compile_caches import FLASH_ATTENTION_SWITCH, FOLDERS
+
 LIBRARIES = Path(sys.prefix, "gpu-libraries")
 HOPPER = {"FLASH_ATTENTION_ARCH": "sm_90", "CUTE_DSL_ARCH": "sm_90a", "FLASH_ATTENTION_NUM_SMS": "132"}
 WHEELS = ["wheels", "wheels/nvidia_cutlass_dsl/dsl_packages"]
@@ -30,7 +32,7 @@ def test_in_a_process_of_its_own(name, tmp_path):
         pytest.skip(f"{module} has no build for this platform")
     if folders and not (LIBRARIES / "recipe").exists():
         pytest.skip("the real library is needed: run scripts/setup-gpu-libraries, on x86-64 Linux")
-    caches = dict.fromkeys(("TRITON_CACHE_DIR", "FLASHINFER_WORKSPACE_BASE", "KVFERRY_CACHE_DIR"), str(tmp_path))
+    caches = dict.fromkeys((*FOLDERS, "KVFERRY_CACHE_DIR"), str(tmp_path)) | {FLASH_ATTENTION_SWITCH: "1"}
     path = {"PYTHONPATH": os.pathsep.join(str(LIBRARIES / folder) for folder in folders)} if folders else {}
     # Without conftest.py, whose imports would only take time.
     command = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider", "--disable-warnings"]

@@ -112,7 +112,7 @@ def test_speed_ups_are_on_where_they_fit_and_pass(machine, card, libraries, fail
         ("flash-attn", A100, SOLAR, "block_size to be a multiple of 256, not 16"),
         ("xformers", A100, GEMMA, "no soft cap"),
         ("flashinfer", A100, GEMMA_FLOAT32, "dtype float16 or bfloat16, not float32"),
-        ("flash-attn-4", H100, GEMMA, r"not installed \(pip install '.\[flash-attn\]'\)"),
+        ("flash-attn-4", H100, GEMMA, r"not installed \(pip install -c constraints.txt '.\[flash-attn\]'\)"),
         ("triton", A100, GEMMA, "failed its self-test: decode hung"),
     ],
 )
@@ -127,4 +127,4 @@ def test_falling_to_the_reference_is_a_warning_with_the_remedy(machine, caplog):
     choose("cuda", "auto", SOLAR, V100)
     (record,) = caplog.records
     assert record.levelno == logging.WARNING
-    assert "'xformers': xformers is not installed (pip install '.[cuda]')" in record.getMessage()
+    assert "'xformers': xformers is not installed (pip install -c constraints.txt '.[cuda]')" in record.getMessage()

@@ -12,6 +12,8 @@ from kvferry.cluster.config import AppSettings
 from kvferry.deployments.commands.plan import print_plan
 from kvferry.deployments.serve_file import ServeFile
 from kvferry.engine import LLM, ConfigError
+from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.settings import EngineSettings
 from kvferry.kernels import devices
 from kvferry.kernels.collective import Rendezvous
 from kvferry.kernels.neuron import cores
@@ -74,6 +76,47 @@ def test_a_missing_device_is_an_error_that_names_the_way_to_test_without_one(mon
     monkeypatch.setattr(devices, "visible_cores", list)
     with pytest.raises(ConfigError, match=rf"needs {ranks} NeuronCore\(s\), but 0 are visible.*xla-cpu"):
         LLM(tiny("mistral"), skip_tokenizer_init=True, device="neuron", tensor_parallel_size=ranks)
+
+
+def blueprint(tmp_path, ranks, **settings):
+    (tmp_path / "config.json").write_text(json.dumps(MISTRAL | {"num_attention_heads": 64}))
+    return Blueprint.of(str(tmp_path), EngineSettings(device="neuron", tensor_parallel_size=ranks, **settings))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8, 12, 16, 24, 32, 64])
+def test_a_number_of_ranks_that_some_neuron_chip_can_join_is_accepted(tmp_path, ranks):
+    assert len(blueprint(tmp_path, ranks).shards) == ranks
+
+
+@pytest.mark.parametrize("ranks", [3, 5, 6, 20, 48])
+def test_another_number_of_ranks_is_refused_except_on_xlas_cpu_device(tmp_path, ranks):
+    with pytest.raises(ConfigError, match=rf"size is {ranks}, .* Set it to 1, 2, 4, 8, 12, 16, 24 or a multiple of 32"):
+        blueprint(tmp_path, ranks)
+    assert len(blueprint(tmp_path, ranks, attention_backend="xla-cpu").shards) == ranks
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "said"),
+    [
+        ("Trn1", 4, "on trn1 can't join that many cores. Set it to 1, 2, 8, 16 or a multiple of 32"),
+        ("Trn1n", 24, "on trn1 can't join"),
+        ("Trn1", 8, "went on"),
+        ("Inf2", 4, "went on"),
+    ],
+)
+def test_a_rank_on_trn1_refuses_what_only_other_chips_can_join(tmp_path, monkeypatch, family, ranks, said):
+    def choose(*_):
+        raise devices.DeviceMissing("went on")
+
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev/neuron3").touch()
+    (facts := tmp_path / "sys/devices/virtual/neuron_device/neuron3/info/architecture").mkdir(parents=True)
+    (facts / "instance_type").write_text(f"{family}\n")
+    monkeypatch.setattr(devices, "instance_family", lambda: cores.instance_family(tmp_path))
+    monkeypatch.setattr(devices, "visible_cores", lambda: [0])
+    monkeypatch.setattr(devices, "choose", choose)
+    with pytest.raises(devices.DeviceMissing, match=said):
+        devices.open_backend("neuron", group=Rendezvous(0, ranks))
 
 
 @pytest.mark.skipif(bool(installed("torch-neuronx")), reason="the Neuron SDK is installed")

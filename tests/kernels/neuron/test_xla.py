@@ -1,6 +1,8 @@
 """On a NeuronCore if there is one, and otherwise on XLA's CPU device. `scripts/test-neuron` runs them."""
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -59,6 +61,18 @@ def test_conformance(case, checks):
     for check in checks.values():
         check(Trial(backend, case))
     assert compiles_and_fallbacks()[1] == []
+
+
+def test_the_cpu_device_runs_without_functionalization_as_neuron_does():
+    """In a new process, since XLA reads the variable once and `scripts/test-neuron` sets it."""
+    program = (
+        "import torch; from kvferry.kernels import devices; from kvferry.kernels.neuron import runtime;"
+        "device = runtime.open_xla_cpu(devices.Placement()).device;"
+        "print(torch._is_functional_tensor(torch.zeros(1).to(device)))"
+    )
+    env = {name: value for name, value in os.environ.items() if name != "XLA_DISABLE_FUNCTIONALIZATION"}
+    run = subprocess.run([sys.executable, "-P", "-c", program], env=env, capture_output=True, text=True)
+    assert run.stdout == "False\n", run.stderr
 
 
 @pytest.mark.parametrize(("name", "blocks", "ranks"), [("mistral", 20, 1), ("gemma2", 40, 2)])
