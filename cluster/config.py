@@ -12,7 +12,7 @@ from kvferry.engine.sizes import Size
 from kvferry.engine.text.tools import FormatName
 
 Role = Literal["both", "prefill", "decode"]
-SAME_IN_EVERY_POOL = ("revision", "max_model_len")  # a stream must be able to move to any pool
+SAME_IN_EVERY_POOL = ("revision", "max_model_len", "generation_config")  # a stream must be able to move to any pool
 CACHE_SIZES = {"kv_cache_size", "num_kv_blocks"}  # either way of sizing replaces the other
 
 
@@ -111,8 +111,8 @@ class AppSettings(Settings):
     """A Jinja template, in place of the model's own."""
     tool_call_format: Literal["auto"] | FormatName = "auto"
     """How the model writes tool calls. `auto` goes by its chat template."""
-    pooling: Pooling = "mean"
-    """Whether an embedding is the mean of a text's last hidden states, or that of its last token."""
+    pooling: Literal["auto"] | Pooling = "auto"
+    """An embedding is the `mean` of a text's last hidden states, or the `last`. `auto` goes by the model's files."""
     engine: EngineSettings = EngineSettings()
     pools: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")], PoolSettings]
     """Default: one pool, `main`, with one replica."""

@@ -74,7 +74,7 @@ class Courier:
             named = [((unit.group, unit.key), raw) for unit, raw in zip(units, await pack(units), strict=True)]
             await asyncio.wrap_future(self._tier.call("put", named))
         except RayError as error:
-            logger.warning("Evicted blocks didn't reach this node's tiers: %s", type(error).__name__)
+            logger.warning("Evicted blocks didn't reach this node's tiers: %s", error)
         finally:
             self.spilling -= size
 

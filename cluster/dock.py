@@ -50,7 +50,7 @@ class Dock:
                 result, parts = await self._handlers[name](**arguments)
                 head: dict[str, Any] = {"result": result, "sizes": [len(part) for part in parts]}
             except Exception as error:
-                logger.warning("A dock couldn't %s: %r", name, error)
+                logger.exception("Couldn't answer a call of %s.", name)
                 head, parts = {"error": repr(error)}, ()
             writer.write(json.dumps(head).encode() + b"\n")
             for part in parts:

@@ -1,6 +1,7 @@
 """The cache manager as a Ray actor, and the client that finds it again after it dies."""
 
 import contextvars
+import logging
 import os
 import threading
 import time
@@ -11,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import ActorDiedError
+from ray.exceptions import ActorDiedError, RayTaskError
 
 from kvferry.engine.cache.manager import CacheManager, Tier, Transfers
 from kvferry.engine.cache.messages import Grant, Report
@@ -23,6 +24,8 @@ HEAD_NODE = {"node:__internal_head__": 0.001}  # as Serve's controller: an actor
 ABANDONED_SECONDS = 60
 SILENT_TIER_SECONDS = 30
 SILENT_REPLICA_SECONDS = 1800  # above any step; the ingress reports a dead replica much sooner
+
+logger = logging.getLogger(__name__)
 
 
 class ManagerView(NamedTuple):
@@ -127,6 +130,8 @@ class NamedActor:
                 return answer.set_result(call.result())
             if isinstance(error, ActorDiedError):
                 self._actor = None
+            elif isinstance(error, RayTaskError):  # callers carry on without an answer, which would hide this
+                logger.error("%s raised in %s: %s", method, self.name, error)
             answer.set_exception(error)
 
         # In a fresh context: Ray would otherwise cancel the call along with the current request.

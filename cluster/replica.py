@@ -4,9 +4,9 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any
@@ -56,6 +56,14 @@ class ReplicaSpec:
     limits: Limits
 
 
+@contextmanager
+def _going_on_without(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (RayError, TimeoutError) as error:
+        logger.warning("Going on without %s: %s", what, str(error) or "it took too long")
+
+
 class Replica:
     """Create it with `start`, and use it from the event loop."""
 
@@ -89,7 +97,9 @@ class Replica:
             self.loop, self._courier, self._dock.address, self.spec.settings.role == "prefill", grammars
         )
         self.loop.start()
-        await asyncio.gather(*map(asyncio.wrap_future, ready), return_exceptions=True)
+        for call in ready:
+            with _going_on_without("the cache manager or this node's tiers, for now"):
+                await asyncio.wrap_future(call)
         await self._warm_up()
 
     def status(self) -> ReplicaStatus:
@@ -130,7 +140,7 @@ class Replica:
         if self._tier and not self.failure:
             lease = self.loop.engine.scheduler.lease
             lease.leaving = True
-            with suppress(TimeoutError):
+            with _going_on_without("saving the last cached blocks"):
                 async with asyncio.timeout(PARTING_SECONDS):
                     for _ in range(2):  # a report may be in flight already
                         await asyncio.wrap_future(self.loop.ask(lambda: self.loop.engine.exchange(now=True)))
@@ -159,7 +169,7 @@ class Replica:
         scheduler.counters = type(scheduler.counters)()
         if not self.spec.blueprint.settings.enable_prefix_caching or self.spec.cache.transfers == "never":
             return
-        with suppress(RayError, TimeoutError):
+        with _going_on_without("a warm cache"):
             async with asyncio.timeout(WARM_SECONDS):
                 half = layout.num_blocks * layout.block_size // len(layout.windows) // 2
                 for keys in await asyncio.wrap_future(self._manager.call("hottest", half)):
@@ -191,7 +201,7 @@ class Replica:
 
         def settle(call: "Future[Grant | None]") -> None:
             if error := call.exception():
-                logger.warning("The cache manager didn't answer (%s). Reporting afresh.", type(error).__name__)
+                logger.warning("The cache manager didn't answer (%r). Reporting afresh.", error)
                 threading.Timer(RETRY_SECONDS, answer.set_result, [None]).start()
             else:
                 answer.set_result(call.result())

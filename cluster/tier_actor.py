@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import threading
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvferry.cluster.config import CacheSettings
@@ -23,6 +24,8 @@ from kvferry.engine.cache.pool import Name
 
 T = TypeVar("T")
 SYNC_SECONDS = 2
+
+logger = logging.getLogger(__name__)
 
 
 def connect_tier(manager: ManagerSpec, settings: CacheSettings, model: bytes) -> NamedActor:
@@ -90,12 +93,16 @@ class TierActor:
             if epoch is None:
                 added = list(await self._work(self._tiers.names))
             # It never creates the manager: when that is gone for good, so is the application.
-            with contextlib.suppress(RayError, ValueError):
+            try:
                 manager = ray.get_actor(self._manager_name, NAMESPACE)
                 self._epoch = await manager.update_tier.remote(
                     self._node, self._dock.address, epoch, added, removed, self._tiers.sizes()
                 )
                 self._heard = time.monotonic()
+            except RayTaskError:
+                logger.exception("The cache manager couldn't take this node's tiers.")
+            except (RayError, ValueError):
+                pass
 
     async def _work(self, function: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._worker, function, *arguments)

@@ -1,6 +1,7 @@
 """A replica's requests: taking them in, sending their events on, and handing them to other replicas."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections import defaultdict
@@ -17,13 +18,15 @@ from kvferry.cluster.messages import Closed, Luggage, Moved, Notice, Opened, Sub
 from kvferry.cluster.outbox import Outbox
 from kvferry.cluster.tasks import spawn
 from kvferry.cluster.timings import observe
-from kvferry.engine.request import TokenEvent
+from kvferry.engine.request import Request, TokenEvent
 from kvferry.engine.sampling.grammars import Grammars, Guide
 from kvferry.engine.text.detokenizer import CONTEXT_TOKENS
 from kvferry.kernels.portable import Unit
 
 GATHER_SECONDS = 0.05  # a message through the graph costs milliseconds of CPU, however few tokens it carries
 LUGGAGE_SECONDS = 60.0  # that unclaimed KV is kept
+
+logger = logging.getLogger(__name__)
 
 
 class Stored(NamedTuple):
@@ -71,7 +74,11 @@ class Traffic:
         since = time.monotonic() - waited
 
         def add(guides: dict[int, Guide] | None = None) -> None:
-            self._scheduler.add(request, guides)
+            try:
+                self._scheduler.add(request, guides)
+            except Exception:
+                self._scheduler.abort(request.id)
+                return self._refuse(request)
             self._waits[request.id] = Wait(since, first=True)
             self._scheduler.counters.migrations += cause == "migration"
             self._scheduler.counters.resumes += cause == "resume"
@@ -83,10 +90,8 @@ class Traffic:
         async def compile_then_add() -> None:
             try:
                 guides = await self._events.run_in_executor(self._compiler, lambda: self._grammars().guides(request))
-            except Exception as error:  # the tokenizer has passed this grammar, so it is our own fault
-                failure = f"The engine couldn't load the constraint: {error}"
-                event = TokenEvent(request.id, min(request.choices), 0, [], finish_reason="error", error=failure)
-                return self._send([event], [request.id], urgent=True)
+            except Exception:
+                return self._refuse(request)
             if request.id in self._channel_of:  # or else it was aborted meanwhile
                 self._loop.post(lambda: add(guides))
 
@@ -140,6 +145,13 @@ class Traffic:
         self._flush()
         for outbox in self._outboxes.values():
             outbox.fail(reason)
+
+    def _refuse(self, request: Request) -> None:
+        """End a request for the exception that is being handled. The ingress has checked it, so the fault is ours."""
+        logger.exception("Couldn't take in request %s.", request.id)
+        event = TokenEvent(request.id, min(request.choices), 0, [], finish_reason="error", internal_error=True)
+        event.error = "The engine couldn't take in the request. See the server's log."
+        self._send([event], [request.id], urgent=True)
 
     def _outbox_of(self, request_id: str) -> Outbox | None:
         return self._outboxes.get(self._channel_of.get(request_id, ""))

@@ -56,6 +56,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
         )
 
     first = next(iter(blueprints.values()))
+    first.generation.announce()
     words = Tokenizer(first.source, settings.chat_template)
     model, text = describe_model(settings, first, words, first.settings.max_model_len or first.spec.context)
     # Its name changes with the cache's settings and the model, so an update never meets the old manager's state.

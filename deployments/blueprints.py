@@ -10,10 +10,10 @@ from kvferry.deployments.text_work import TextSpec
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.execution.sizing import size_cache, usual_host_kv
 from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.models.embedding import read_embedding_config
 from kvferry.engine.models.source import ModelSource
-from kvferry.engine.request import Limits
 from kvferry.engine.text.tokenizer import Tokenizer
-from kvferry.engine.text.tools import format_of
+from kvferry.engine.text.tools import FORMATS, format_of
 
 UNLIMITED = 1 << 60
 
@@ -35,10 +35,11 @@ def describe_model(
 ) -> tuple[ServedModel, TextSpec]:
     """What the API and its text work need to know."""
     spec = blueprint.spec
-    limits = Limits(spec.vocab_size, context, blueprint.eos_ids | tokenizer.eos_ids)
+    limits, embedding = blueprint.limits(context, tokenizer.eos_ids), read_embedding_config(blueprint.source)
     tool_format = format_of(tokenizer.template) if settings.tool_call_format == "auto" else settings.tool_call_format
-    model = ServedModel(settings, limits, spec.embedding_size or spec.hidden_size, tool_format)
-    return model, TextSpec(blueprint.source, settings.chat_template, limits, tool_format)
+    markers = {token: text for token, text in tokenizer.special_tokens.items() if text in FORMATS[tool_format].markers}
+    model = ServedModel(settings, limits, spec.embedding_size or spec.hidden_size, embedding, tool_format, markers)
+    return model, TextSpec(blueprint.source, settings.chat_template, limits, embedding, tool_format)
 
 
 def pool_blueprints(settings: AppSettings, devices: Mapping[str, str]) -> dict[str, Blueprint]:

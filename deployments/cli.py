@@ -84,6 +84,8 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     batch.add_argument("output", type=Path, metavar="OUT.jsonl", help="lines that it already answers are skipped")
     batch.add_argument("--model", dest="target", required=True, metavar="MODEL|CONFIG", help="as for serve")
     batch.add_argument("--served-model-name", metavar="NAME", help="the model's name in the file")
+    for command in (serve, batch):
+        command.add_argument("--pooling", metavar="X", help="of embeddings: auto (as the model says), mean or last")
     for command in commands.values():
         if command is not chat:
             _add_engine_flags(command)
@@ -108,6 +110,10 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def _app_flags(args: argparse.Namespace) -> dict[str, Any]:
+    return {key: getattr(args, key) for key in ("served_model_name", "pooling") if getattr(args, key)}
+
+
 def _serve(args: argparse.Namespace, engine: dict[str, Any]) -> int:
     from kvferry.deployments.commands.launcher import launch
 
@@ -115,8 +121,7 @@ def _serve(args: argparse.Namespace, engine: dict[str, Any]) -> int:
     file.override(
         engine, {key: getattr(args, key) for key in ("min_replicas", "max_replicas") if getattr(args, key) is not None}
     )
-    if args.served_model_name:
-        file.args["served_model_name"] = args.served_model_name
+    file.args |= _app_flags(args)
     port = file.http_options.get("port", 8000) if args.port is None else args.port
     grpc_port = file.grpc_options.get("port", 9000) if args.grpc_port is None else args.grpc_port
     if args.api_key is not None:
@@ -135,9 +140,7 @@ def _chat(args: argparse.Namespace, _: dict[str, Any]) -> int:
 def _batch(args: argparse.Namespace, engine: dict[str, Any]) -> int:
     file = ServeFile.of(args.target)
     file.override(engine, {})
-    settings = AppSettings.parse(
-        file.args | ({"served_model_name": args.served_model_name} if args.served_model_name else {})
-    )
+    settings = AppSettings.parse(file.args | _app_flags(args))
     from kvferry.deployments.commands.batch import run_batch
 
     return run_batch(args.source, args.output, settings)

@@ -7,7 +7,8 @@ from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any
 
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from kvferry.cluster import dock
@@ -152,6 +153,8 @@ class Dispatcher:
                     replica=name,
                 )
             except Exception as error:
+                if isinstance(error, RayTaskError) or not isinstance(error, RayError | RayServeException):
+                    logger.exception("Couldn't submit request %s.", request.id)
                 channel.end(leg, Lost(type(error).__name__))
             if not leg.accepted:
                 member.doubted = time.monotonic()

@@ -7,8 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 
 from kvferry.cluster.tasks import spawn
-from kvferry.deployments.refusals import Unavailable
-from kvferry.engine.errors import InvalidRequest
+from kvferry.deployments.refusals import Unavailable, error_of
 from kvferry.engine.request import Request, TokenEvent
 
 CRASHES_BEFORE_ALONE = 2
@@ -85,7 +84,7 @@ class Party:
     def _deliver(self, event: TokenEvent) -> None:
         self._dequeue(event.request_id)
         if event.error:
-            self.end(InvalidRequest(event.error))
+            self.end(error_of(event))
         elif len(self._events) >= self._most_unread:
             self._events.clear()
             self.end(

@@ -119,7 +119,7 @@ class Gateway:
 
     async def _ask_text(self, method: str, *arguments: Any) -> Any:
         """These calls change nothing, so one that a dying replica took with it is simply made again."""
-        deployment = self._detokenizer if method == "decode" else self._tokenizer
+        deployment = self._detokenizer if method in ("decode", "echo") else self._tokenizer
         for attempt in range(TEXT_ATTEMPTS):
             try:
                 with self.dispatcher.queueing(1):

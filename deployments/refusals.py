@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.request import TokenEvent
 
 STATUS_OF_CODE = {"invalid_api_key": 401, "model_not_found": 404, "replica_not_found": 404, "request_too_large": 413}
 
@@ -16,6 +17,12 @@ class Unavailable(Exception):
     def __init__(self, message: str, status: int, code: str = "engine_unavailable") -> None:
         super().__init__(message)
         self.status, self.code = status, code
+
+
+def error_of(event: TokenEvent) -> Exception:
+    """Why an event has the finish reason `error`."""
+    message = event.error or ""
+    return Unavailable(message, 500, "internal_error") if event.internal_error else InvalidRequest(message)
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:

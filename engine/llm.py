@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self, get_args
+from typing import Any, Literal, Self
 
 from tqdm.auto import tqdm
 
@@ -22,6 +22,7 @@ from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.execution.spawned import SpawnedRanks
 from kvferry.engine.execution.threaded import in_process
 from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.models.embedding import EmbeddingConfig, read_embedding_config
 from kvferry.engine.models.preflight import check_checkpoint
 from kvferry.engine.outputs import (
     CompletionOutput,
@@ -30,14 +31,14 @@ from kvferry.engine.outputs import (
     RequestMetrics,
     RequestOutput,
 )
-from kvferry.engine.request import Limits, Pooling, Request, TokenEvent
+from kvferry.engine.request import Pooling, Request, TokenEvent
 from kvferry.engine.sampling.grammar_check import GrammarCheck
 from kvferry.engine.sampling.grammars import Grammars, expression
 from kvferry.engine.sampling.params import SamplingParams
 from kvferry.engine.settings import EngineSettings
 from kvferry.engine.text.detokenizer import Detokenizer
 from kvferry.engine.text.tokenizer import Tokenizer
-from kvferry.engine.text.tools import Message
+from kvferry.engine.text.messages import Message
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -55,8 +56,9 @@ class LLM:
         self.cache_manager = CacheManager()
         # The cache is private to this object, so its keys need not name the model.
         self.engine = start_engine(blueprint, executor, local_link(self.cache_manager), "local", identity=bytes(32))
-        eos_ids = blueprint.eos_ids | (self.tokenizer.eos_ids if self.tokenizer else frozenset())
-        self.limits = Limits(blueprint.spec.vocab_size, self.engine.max_model_len, eos_ids)
+        eos_ids = self.tokenizer.eos_ids if self.tokenizer else frozenset()
+        self.limits = blueprint.limits(self.engine.max_model_len, eos_ids)
+        blueprint.generation.announce()
         self._seeds = random.Random(blueprint.settings.seed)
         self._ids = itertools.count()
         self._lock = threading.Lock()
@@ -91,13 +93,17 @@ class LLM:
         return self._collect(prepared, use_tqdm)
 
     def embed(
-        self, prompts: Prompt | Sequence[Prompt], *, pooling: Pooling = "mean", use_tqdm: bool = True
+        self, prompts: Prompt | Sequence[Prompt], *, pooling: Pooling | Literal["auto"] = "auto", use_tqdm: bool = True
     ) -> list[EmbeddingRequestOutput]:
-        """The mean of each prompt's last hidden states, or that of its last token, scaled to unit length."""
-        if pooling not in get_args(Pooling):
-            raise InvalidRequest(f"There is no pooling '{pooling}'. Use mean or last.", "pooling")
-        prepared = [self._prepare(prompt, SamplingParams(max_tokens=0)) for prompt in _as_list(prompts)]
-        outputs = self._collect([(replace(request, pooling=pooling), out) for request, out in prepared], use_tqdm)
+        """A vector for each prompt, made as the model's sentence-transformers files say.
+
+        Without those it is the mean of the last hidden states, scaled to unit length.
+        """
+        embedding = self._embedding.for_request(pooling)
+        prepared = [
+            self._prepare(self._for_embedding(each), SamplingParams(max_tokens=0)) for each in _as_list(prompts)
+        ]
+        outputs = self._collect([(replace(request, embedding=embedding), out) for request, out in prepared], use_tqdm)
         return [EmbeddingRequestOutput(out.prompt_token_ids, EmbeddingOutput(out.embedding)) for out in outputs]
 
     def chat(
@@ -108,11 +114,11 @@ class LLM:
         use_tqdm: bool = True,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **template_options: bool,
+        **template_options: Any,
     ) -> list[RequestOutput]:
         """Reply to one conversation, or to each of a list.
 
-        The other keywords are `add_generation_prompt` and `continue_final_message`.
+        The other keywords are `tools`, `add_generation_prompt` and `continue_final_message`.
         """
         tokenizer = self._need_tokenizer()
         several = bool(messages) and isinstance(messages[0], list | tuple)
@@ -157,6 +163,17 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @cached_property
+    def _embedding(self) -> EmbeddingConfig:
+        return read_embedding_config(self.blueprint.source)
+
+    def _for_embedding(self, prompt: Prompt) -> Prompt:
+        given = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(given, Mapping) or "prompt_token_ids" in given or not given.get("prompt"):
+            return prompt
+        ids = self._need_tokenizer().encode_for_embedding(given["prompt"], self._embedding, self.max_model_len)
+        return {**given, "prompt_token_ids": ids}
 
     @cached_property
     def _grammars(self) -> Grammars:

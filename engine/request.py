@@ -1,15 +1,22 @@
 """What goes into an engine, and what comes out."""
 
 import random
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.sampling.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
 Pooling = Literal["mean", "last"]
+
+
+class Embedding(NamedTuple):
+    """How a prompt's last hidden states become one vector."""
+
+    pooling: Pooling
+    normalize: bool
 
 
 @dataclass(frozen=True)
@@ -24,7 +31,8 @@ class Request:
     cache_salt: str | None = None
     alone: bool = False  # it may have crashed replicas, so it shares no batch until it has yielded a token
     grammar: str | None = None  # in llguidance's Lark
-    pooling: Pooling | None = None  # it asks for an embedding, and for no tokens
+    shown_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser to find
+    embedding: Embedding | None = None  # it asks for one, and for no tokens
 
 
 class TokenLogprobs(NamedTuple):
@@ -49,10 +57,12 @@ class TokenEvent:
     stop_reason: int | str | None = None  # the token or string that ended it
     cached_tokens: int = 0
     prompt_logprobs: list[TokenLogprobs] | None = None  # from the second prompt token on, in a first event
-    embedding: bytes | None = None  # little-endian float32, of unit length
+    embedding: bytes | None = None  # little-endian float32
     error: str | None = None  # why its finish_reason is "error"
+    internal_error: bool = False  # the error is ours, not the request's
     # The detokenizer adds these.
     text: str = ""
+    offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's text, with logprobs
     spellings: dict[int, bytes] = field(default_factory=dict)  # of every token that has a logprob
 
 
@@ -63,6 +73,8 @@ class Limits:
     vocab_size: int
     max_model_len: int
     eos_ids: frozenset[int]
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # the model's own, for fields of `SamplingParams`
+    generates: bool = True  # an embedding model may have no head
 
     @property
     def end_tokens(self) -> list[int]:
@@ -72,7 +84,10 @@ class Limits:
     def make_request(
         self, request_id: str, prompt: Sequence[int], params: SamplingParams, seeds: random.Random, salt: str | None
     ) -> Request:
-        """Check a prompt, cut `max_tokens` to the context, and give the request a seed if it has none."""
+        """Check a prompt, fill in the model's defaults, cut `max_tokens` to the context, and give it a seed."""
+        if not self.generates and (params.max_tokens != 0 or params.prompt_logprobs is not None):
+            raise InvalidRequest("This model has no output head, so it can't generate. Ask it for embeddings.", "model")
+        params = self._with_defaults(params)
         room = self.max_model_len - len(prompt)
         if not prompt:
             raise InvalidRequest("The prompt is empty. Give at least one token.", "prompt")
@@ -99,6 +114,14 @@ class Limits:
             "prompt",
             "context_length_exceeded",
         )
+
+    def _with_defaults(self, params: SamplingParams) -> SamplingParams:
+        given = {"max_tokens", *params.model_fields_set}
+        unset = {name: value for name, value in self.defaults.items() if name not in given}
+        # The model's length is for a request with no limit, and doesn't replace the usual 16.
+        if params.max_tokens is None and "max_tokens" in self.defaults:
+            unset["max_tokens"] = max(self.defaults["max_tokens"], params.min_tokens)
+        return params.model_copy(update=unset)
 
     def check_ids(self, ids: Iterable[int], param: str) -> None:
         for token in ids:

@@ -81,7 +81,9 @@ class Scheduler:
                 sequence = self._new_sequence(request, choice, request.prompt + generated)
                 sequence.keys = sequence.keys if cache else None
                 sequence.guide = guides[choice] if guides else None
-                sequence.pooled = len(request.prompt) - 1 if request.pooling == "last" else 0
+                sequence.pooled = (
+                    len(request.prompt) - 1 if request.embedding and request.embedding.pooling == "last" else 0
+                )
                 self.waiting[sequence.id] = sequence
                 if not generated:
                     sequence.followers = fresh[1:]
@@ -245,7 +247,7 @@ class Scheduler:
             for position in range(max(start, len(sequence.scores)), min(end, len(sequence.tokens) - 1)):
                 row = step.rows + position - start
                 plan.scores.append(Score(row, sequence.tokens[position + 1], params.prompt_logprobs or 0))
-        if sequence.request.pooling and end > sequence.pooled:
+        if sequence.request.embedding and end > sequence.pooled:
             plan.pools.append(slice(step.rows + max(0, sequence.pooled - start), step.rows + end - start))
         step.rows += end - start
         if end >= len(sequence.tokens) and sequence.max_tokens:
@@ -314,9 +316,10 @@ class Scheduler:
         if len(event.token_ids) > 1:  # the guesses that were right have their KV
             sequence.planned = len(sequence.tokens) - 1
             self.lease.advance(sequence, sequence.planned)
-        if sequence.request.pooling:
-            length = max(float(np.linalg.norm(sequence.hidden_sum)), 1e-30)
-            event.embedding = np.asarray(sequence.hidden_sum / length, "<f4").tobytes()
+        if embedding := sequence.request.embedding:
+            summed = 1 if embedding.pooling == "last" else len(sequence.request.prompt)
+            divisor = max(float(np.linalg.norm(sequence.hidden_sum)), 1e-30) if embedding.normalize else summed
+            event.embedding = np.asarray(sequence.hidden_sum / divisor, "<f4").tobytes()
         self.counters.generated_tokens += len(event.token_ids)
         if not event.finish_reason and sequence.generated >= sequence.max_tokens:
             event.finish_reason = "length"

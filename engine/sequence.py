@@ -53,12 +53,12 @@ class Sequence:
     @property
     def is_gathering(self) -> bool:
         """Whether it has results for part of its prompt, which don't travel with its KV."""
-        return self.scores is not None or self.request.pooling is not None
+        return self.scores is not None or self.request.embedding is not None
 
     @property
     def reusable(self) -> int:
         """How many tokens may come from a cache: not the last, nor any that has yet to be scored or pooled."""
-        if self.request.pooling:
+        if self.request.embedding:
             return self.pooled
         return len(self.tokens) - 1 if self.scores is None else len(self.scores)
 

@@ -76,6 +76,8 @@ class EngineSettings(Settings):
     """CPU threads of each rank. Default: the usable cores, shared among the ranks."""
     load_format: Literal["auto", "dummy"] = "auto"
     """`dummy` makes random weights, and downloads none."""
+    generation_config: Literal["auto", "none", "vllm"] = "auto"
+    """`auto` takes sampling defaults from the model's generation_config.json. `none`, or `vllm`, ignores them."""
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
     seed: int | None = Field(default=None, ge=0, lt=2**63)

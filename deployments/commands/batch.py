@@ -20,7 +20,7 @@ from kvferry.deployments.openai.api import Api
 from kvferry.deployments.openai.bodies import parse, read_json
 from kvferry.deployments.openai.replies import Reply
 from kvferry.deployments.openai.schema import ChatBody, CompletionBody, EmbeddingBody
-from kvferry.deployments.refusals import describe
+from kvferry.deployments.refusals import describe, error_of
 from kvferry.deployments.text_work import TextWork
 from kvferry.engine import LLM, ConfigError, InvalidRequest
 from kvferry.engine.request import Request, TokenEvent
@@ -95,7 +95,7 @@ class Batch:
                         continue
                     kind, prepare = ROUTES[url]
                     requests, line.reply = runner.run(prepare(self._api, parse(kind, body)))
-                except InvalidRequest as error:
+                except Exception as error:  # even a fault of ours costs only its line
                     if line.id not in done:
                         self._fail(line, error)
                     continue
@@ -120,7 +120,7 @@ class Batch:
         line.unfinished -= bool(event.finish_reason)
         if line.reply and event.error:
             line.reply = None
-            self._fail(line, InvalidRequest(event.error))
+            self._fail(line, error_of(event))
         elif line.reply:
             line.reply.collect(event)
             if not line.unfinished:
@@ -128,10 +128,11 @@ class Batch:
         if not line.unfinished:
             self._open = {request: other for request, other in self._open.items() if other is not line}
 
-    def _fail(self, line: Line, error: InvalidRequest) -> None:
+    def _fail(self, line: Line, error: Exception) -> None:
         status, body = describe(error)
         self._errors += 1
-        self._write(line, status, body, {"code": error.code, "message": f"Line {line.number}: {error}"})
+        code, message = body["error"]["code"], body["error"]["message"]
+        self._write(line, status, body, {"code": code, "message": f"Line {line.number}: {message}"})
 
     def _write(self, line: Line, status: int, body: Any, error: Any) -> None:
         response = {"status_code": status, "request_id": line.id, "body": body}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kvferry.cluster.config import AppSettings
 from kvferry.deployments.openai.bodies import over_limit
-from kvferry.deployments.openai.replies import ChatReply, CompletionReply, Echo, EmbeddingReply, Reply
+from kvferry.deployments.openai.replies import ChatReply, CompletionReply, EmbeddingReply, Reply
 from kvferry.deployments.openai.schema import (
     Body,
     ChatBody,
@@ -21,6 +21,7 @@ from kvferry.deployments.openai.schema import (
     TokenizeBody,
 )
 from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.models.embedding import EmbeddingConfig
 from kvferry.engine.request import Limits, Request
 from kvferry.engine.sampling.params import SamplingParams
 from kvferry.engine.text.tools import FORMATS, CallParser, FormatName, ToolUse
@@ -34,7 +35,9 @@ class ServedModel:
     settings: AppSettings
     limits: Limits
     embedding_size: int
+    embedding: EmbeddingConfig
     tool_format: FormatName
+    call_markers: dict[int, str]  # the special tokens that this format has
 
     @property
     def name(self) -> str:
@@ -64,18 +67,19 @@ class Api:
         requests = await self._requests(name, prompts, params, body, exact=body.max_tokens is not None)
         echoes = None
         if body.echo:
-            decoded = zip(given, await self._text("decode", prompts), strict=True)
-            echoes = [Echo(original if is_text else text, first) for original, (text, first) in decoded]
+            scored = params.logprobs is not None
+            echoes = await self._text("echo", given, body.add_special_tokens, params.skip_special_tokens, scored)
         return Job(requests, CompletionReply(name, self.model.name, requests, echoes))
 
     async def chat(self, body: ChatBody) -> Job:
         name, params, parser = f"chatcmpl-{uuid.uuid4().hex}", body.params(), None
         self._check(body, params, 1)
-        if names := body.callable_names():
-            params.skip_special_tokens = False  # a call's opener may be one
-            parser = partial(CallParser, FORMATS[self.model.tool_format], names)
         prompt = await self._text("encode_chat", *body.template_input(body.messages))
         requests = await self._requests(name, [prompt], params, body, exact=True, tools=body.tool_use())
+        if names := body.callable_names():
+            markers = self.model.call_markers if params.skip_special_tokens else {}
+            requests = [replace(request, shown_ids=frozenset(markers)) for request in requests]
+            parser = partial(CallParser, FORMATS[self.model.tool_format], names, list(markers.values()))
         return Job(requests, ChatReply(name, self.model.name, requests, parser))
 
     async def embedding(self, body: EmbeddingBody) -> Job:
@@ -84,11 +88,13 @@ class Api:
         if body.dimensions not in (None, model.embedding_size):
             message = f"This model's embeddings have {model.embedding_size} dimensions, and can't be cut. Leave it out."
             raise InvalidRequest(message, "dimensions")
-        prompts = await self._text("encode", given, body.add_special_tokens) if isinstance(given[0], str) else given
+        embedding = model.embedding.for_request(model.settings.pooling)
+        is_text = isinstance(given[0], str)
+        prompts = await self._text("encode_for_embedding", given, body.add_special_tokens) if is_text else given
         requests = [
             replace(
                 model.limits.make_request(f"{name}-{n}", ids, params, self._seeds, body.cache_salt),
-                pooling=model.settings.pooling,
+                embedding=embedding,
             )
             for n, ids in enumerate(prompts)
         ]
@@ -105,7 +111,7 @@ class Api:
         if len(body.tokens) > self.model.limits.max_model_len:
             raise self.model.limits.too_long(len(body.tokens), 0)
         self.model.limits.check_ids(body.tokens, "tokens")
-        return str((await self._text("decode", [body.tokens]))[0][0])
+        return str(await self._text("decode", body.tokens))
 
     def _check(self, body: Body, params: SamplingParams, prompts: int) -> None:
         self.check_model(body)

@@ -8,8 +8,10 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from kvferry.deployments.text_work import Echo
 from kvferry.engine.outputs import floats
 from kvferry.engine.request import Request, TokenEvent, TokenLogprobs
 from kvferry.engine.text.tools import CallParser
@@ -18,9 +20,13 @@ Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Echo(NamedTuple):
-    text: str
-    first_token: bytes
+class Scored(NamedTuple):
+    """A token in a completion's logprobs."""
+
+    token: str
+    logprob: float | None
+    top: Json | None
+    offset: int
 
 
 class Reply(ABC):
@@ -118,35 +124,32 @@ class CompletionReply(ChoiceReply):
     def __init__(self, name: str, model: str, requests: Sequence[Request], echoes: Sequence[Echo] | None) -> None:
         super().__init__(name, model, requests)
         self._echoes = echoes
-        self._offsets: dict[int, int] = {}
+        self._sent: Counter[int] = Counter()  # characters, by choice
+        self._held: dict[int, list[Scored]] = {}
 
     def _content(self, index: int, event: TokenEvent) -> Json:
-        echo = self._echoes[index // self._n] if self._echoes and event.index == 0 else None
-        text = echo.text + event.text if echo else event.text
+        echo = self._echoes[index // self._n] if self._echoes else Echo("", b"", [])
+        leads = bool(self._echoes) and event.index == 0
+        text = echo.text + event.text if leads else event.text
         if self._requests[0].params.logprobs is None:
             return {"text": text, "logprobs": None}
-        positions = [*(event.prompt_logprobs or ()), *event.logprobs]
-        tokens = [_spelled(event.spellings[position.token]) for position in positions]
-        values: list[float | None] = [_finite(position.logprob) for position in positions]
-        top: list[Json | None] = [
-            {
-                _spelled(event.spellings[token]): _finite(value)
-                for token, value in (*each.top, (each.token, each.logprob))
-            }
-            for each in positions
-        ]
-        lengths = [_characters(event.spellings[position.token]) for position in positions]
-        if echo:  # nothing predicts the first token
-            tokens, values, top = [_spelled(echo.first_token), *tokens], [None, *values], [None, *top]
-            lengths.insert(0, _characters(echo.first_token))
-        offsets = []
-        for length in lengths:
-            offsets.append(self._offsets.get(index, 0))
-            self._offsets[index] = offsets[-1] + length
-        return {
-            "text": text,
-            "logprobs": {"tokens": tokens, "token_logprobs": values, "top_logprobs": top, "text_offset": offsets},
+        scored = self._held.pop(index, [])
+        if leads:  # nothing predicts the first token
+            scored.append(Scored(_spelled(echo.first_token), None, None, 0))
+            scored += map(partial(_scored, event), event.prompt_logprobs or (), echo.offsets[1:])
+        scored += map(partial(_scored, event), event.logprobs, (len(echo.text) + offset for offset in event.offsets))
+        self._sent[index] += len(text)
+        sent = self._sent[index]
+        if not event.finish_reason:  # a token waits with its text, which a stop string may yet remove
+            self._held[index] = [each for each in scored if each.offset > sent]
+            scored = [each for each in scored if each.offset <= sent]
+        logprobs = {
+            "tokens": [each.token for each in scored],
+            "token_logprobs": [each.logprob for each in scored],
+            "top_logprobs": [each.top for each in scored],
+            "text_offset": [min(each.offset, sent) for each in scored],
         }
+        return {"text": text, "logprobs": logprobs}
 
     def _join(self, pieces: list[Json]) -> Json:
         return {"text": "".join(piece["text"] for piece in pieces)}
@@ -208,8 +211,10 @@ def _spelled(token: bytes) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
 
 
-def _characters(token: bytes) -> int:
-    return sum(byte & 0xC0 != 0x80 for byte in token)
+def _scored(event: TokenEvent, position: TokenLogprobs, offset: int) -> Scored:
+    pairs = (*position.top, (position.token, position.logprob))
+    top = {_spelled(event.spellings[token]): _finite(logprob) for token, logprob in pairs}
+    return Scored(_spelled(event.spellings[position.token]), _finite(position.logprob), top, offset)
 
 
 def _finite(logprob: float) -> float:

@@ -47,7 +47,8 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
     # Fields that never change a result, and fields that don't at these values.
     ignored: ClassVar[frozenset[str]] = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "parallel_tool_calls"}
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
         "best_of": (1,),
@@ -55,6 +56,15 @@ class Body(BaseModel):
         "tools": ([],),
         "tool_choice": ("none", "auto"),
         "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        **dict.fromkeys(("audio", "moderation", "reasoning_effort", "web_search_options"), ()),
+    }
+    remedies: ClassVar[dict[str, str]] = {
+        "functions": "Use tools.",
+        "function_call": "Use tool_choice.",
+        "reasoning_effort": "If the model's template reads it, send it in chat_template_kwargs.",
     }
 
     model: str | None = None
@@ -69,7 +79,8 @@ class Body(BaseModel):
             if key in cls.model_fields:
                 kept |= {} if value is None else {key: value}
             elif value is not None and key not in cls.ignored and value not in cls.neutral.get(key, ()):
-                remedy = "Leave it out." if key in cls.neutral else suggestion(key[:100], cls.model_fields)
+                known = cls.remedies.get(key, "Leave it out.")
+                remedy = known if key in cls.neutral else suggestion(key[:100], cls.model_fields)
                 raise InvalidRequest(
                     f"The field '{key[:100]}' is not supported. {remedy}", key[:100], "unsupported_parameter"
                 )
@@ -82,10 +93,18 @@ class StreamOptions(BaseModel):
 
 
 class NamedSchema(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
     name: str | None = None
     description: str | None = None
-    definition: dict[str, Any] = Field(alias="schema")
+    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
     strict: bool | None = Field(default=None, description="Either way, the reply follows the schema.")
+
+    @model_validator(mode="after")
+    def _schema_is_not_misplaced(self) -> Self:
+        if self.model_extra and "definition" not in self.model_fields_set:
+            raise ValueError(f"It has '{min(self.model_extra)[:100]}' but no 'schema'. Put the schema under that key")
+        return self
 
 
 class ResponseFormat(BaseModel):
@@ -167,15 +186,9 @@ class CompletionBody(GenerationBody):
 class ChatMessage(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | Annotated[list[dict[str, Any]], FAIL_FAST] | None = None
     tool_calls: Annotated[list[ToolCall], FAIL_FAST] | None = None
-
-    def for_template(self) -> dict[str, Any]:
-        message = self.model_dump(exclude={"tool_calls"}, exclude_none=True)
-        # `developer` is OpenAI's newer name for `system`, and open models' templates don't know it.
-        message["role"] = "system" if self.role == "developer" else self.role
-        return message | ({"tool_calls": [call.for_template() for call in self.tool_calls]} if self.tool_calls else {})
 
 
 class Conversation(ToolFields):
@@ -204,7 +217,7 @@ class Conversation(ToolFields):
             options["tools"] = [
                 tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in self.tools
             ]
-        return [message.for_template() for message in messages], self.chat_template_kwargs | options
+        return [message.model_dump(exclude_none=True) for message in messages], self.chat_template_kwargs | options
 
 
 class ChatBody(GenerationBody, Conversation):

@@ -1,7 +1,5 @@
 """The fields of a chat body that are about tools."""
 
-import json
-from contextlib import suppress
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
@@ -44,22 +42,15 @@ class AllowedChoice(BaseModel):
 
 class CalledFunction(BaseModel):
     name: str
-    arguments: str | dict[str, Any] = "{}"
+    arguments: str | dict[str, Any] | None = None
 
 
 class ToolCall(BaseModel):
     """In an earlier message of the assistant."""
 
-    id: str = ""
-    type: Literal["function"] = "function"
+    id: str | None = None
+    type: Literal["function"] | None = None
     function: CalledFunction
-
-    def for_template(self) -> dict[str, Any]:
-        """Templates write the arguments as JSON themselves."""
-        call = self.model_dump()
-        with suppress(ValueError, TypeError, RecursionError):
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
-        return call
 
 
 class ToolFields(BaseModel):

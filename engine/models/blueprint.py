@@ -3,22 +3,26 @@
 import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from kvferry.engine.errors import ConfigError
+from kvferry.engine.models.checkpoint import Checkpoint
+from kvferry.engine.models.config import describe, is_bare, read_config
+from kvferry.engine.models.embedding import MODULES
 from kvferry.engine.models.exports import export_files
-from kvferry.engine.models.families import FAMILIES
 from kvferry.engine.models.fitting import fit_to_device
+from kvferry.engine.models.generation import GenerationConfig, read_generation_config
 from kvferry.engine.models.groups import LayerGroups
 from kvferry.engine.models.shard import Shard, evened
-from kvferry.engine.models.source import ModelSource, read_json
+from kvferry.engine.models.source import ModelSource
 from kvferry.engine.models.spec import ModelSpec
+from kvferry.engine.models.weight_files import stored_tensors, weight_files
 from kvferry.engine.models.weights import WeightMap
+from kvferry.engine.request import Limits
 from kvferry.engine.settings import EngineSettings
-from kvferry.kernels.devices import uses_neuron_cores
+from kvferry.kernels.devices import cuda_is_usable, uses_neuron_cores
 from kvferry.kernels.neuron.cores import visible_cores
 from kvferry.kernels.operands import KVShape
 from kvferry.kernels.quantization import bytes_per_weight
@@ -36,14 +40,13 @@ class Blueprint:
     device: str
     dtype: torch.dtype
     kv_dtype: torch.dtype
-    eos_ids: frozenset[int]
+    generation: GenerationConfig
 
     @classmethod
     def of(cls, model: str, settings: EngineSettings) -> "Blueprint":
         source = ModelSource(model, settings.revision).pinned()
-        folder = source.folder()
-        config = _read_config(model, folder)
-        spec = FAMILIES[config.model_type](config)
+        config = read_config(source)
+        spec = _without_absent_head(describe(config, model), config, source, settings.load_format == "dummy")
         if settings.max_model_len and settings.max_model_len > spec.context:
             raise ConfigError(
                 f"max_model_len is {settings.max_model_len:,}, but the model's context is {spec.context:,} tokens. "
@@ -54,7 +57,13 @@ class Blueprint:
         settings = fit_to_device(settings, device, spec, dtype, source)
         kv_name = settings.kv_cache_dtype.replace("u8", "uint8")
         kv_dtype = dtype if kv_name == "auto" else getattr(torch, kv_name)
-        return cls(source, settings, spec, device, dtype, kv_dtype, _eos_ids(config, folder))
+        generation = read_generation_config(source, config, settings.generation_config == "auto")
+        return cls(source, settings, spec, device, dtype, kv_dtype, generation)
+
+    def limits(self, max_model_len: int, more_eos_ids: frozenset[int]) -> Limits:
+        generation, spec = self.generation, self.spec
+        eos_ids = generation.eos_ids | more_eos_ids
+        return Limits(spec.vocab_size, max_model_len, eos_ids, generation.defaults, spec.generates)
 
     @property
     def in_host_memory(self) -> bool:
@@ -117,31 +126,12 @@ class Blueprint:
         ]
 
 
-def _read_config(model: str, folder: Path) -> Any:
-    from transformers import AutoConfig  # ranks get a finished blueprint, and need not import it
-
-    raw = read_json(folder / "config.json")
-    architectures = raw.get("architectures") or []
-    generates = not architectures or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
-    if raw.get("model_type") not in FAMILIES or not generates:
-        raise ConfigError(
-            f"'{model}' has the architecture {', '.join(architectures) or 'unnamed'} (model_type "
-            f"{raw.get('model_type')!r}), which kvferry can't run. Use a causal model of: {', '.join(FAMILIES)}."
-        )
-    if raw.get("quantization_config"):
-        raise ConfigError(f"'{model}' is a quantized checkpoint. Use its bfloat16, float16 or float32 original.")
-    try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # its validators raise errors of many types
-        raise ConfigError(f"The config.json of '{model}' is invalid: {error}") from None
-
-
 def _choose_device(settings: EngineSettings) -> str:
     name, devices = settings.attention_backend, devices_of(settings.attention_backend)
     if settings.device == "auto":
         if len(devices) == 1:
             return devices.pop()
-        if "cuda" in devices and torch.cuda.is_available():
+        if "cuda" in devices and cuda_is_usable():
             return "cuda"
         return "neuron" if "neuron" in devices and installed("torch-neuronx") and visible_cores() else "cpu"
     if settings.device not in devices:
@@ -161,7 +151,14 @@ def _choose_dtype(asked: str, stored: torch.dtype | None, spec: ModelSpec) -> to
     return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
 
 
-def _eos_ids(config: Any, folder: Path) -> frozenset[int]:
-    generation = folder / "generation_config.json"
-    given = (config.eos_token_id, read_json(generation).get("eos_token_id") if generation.exists() else None)
-    return frozenset(token for ids in given if ids is not None for token in (ids if isinstance(ids, list) else [ids]))
+def _without_absent_head(spec: ModelSpec, config: Any, source: ModelSource, dummy: bool) -> ModelSpec:
+    """Only an embedding model may lack its head. Its config doesn't always say that it does."""
+    if spec.tied_head or source.export:
+        return spec
+    if not is_bare(config):
+        if dummy or MODULES not in source.names():
+            return spec
+        tensors = stored_tensors(source, spec) or Checkpoint(weight_files(source), spec.names.prefix).tensors
+        if tensors.shape(f"{spec.names.head}.weight"):
+            return spec
+    return replace(spec, names=replace(spec.names, head=None))

@@ -5,7 +5,7 @@ import math
 import os
 import pickle
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from kvferry.engine.errors import ConfigError
+from kvferry.engine.models.tensors import StoredTensors
 
 DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 REMAP_BYTES = 32 << 20
-Shapes = Mapping[str, tuple[int, ...]]
+COMPARED_AT_ONCE = 1 << 20  # weights
+LFS_POINTER = b"version https://git-lfs"
 
 
 class WeightFile(Protocol):
@@ -46,7 +48,7 @@ class SafetensorsFile:
     def read(self, name: str, rows: range, columns: range | None) -> Tensor:
         entry, shape = self._entries[name], self.shapes[name]
         if entry["dtype"] not in DTYPES:
-            raise ConfigError(f"{name} is stored as {entry['dtype']}. Use a checkpoint that isn't quantized.")
+            raise _quantized(name, entry["dtype"])
         dtype, width = DTYPES[entry["dtype"]], math.prod(shape[1:])
         columns = columns or range(width)
         result = torch.empty(len(rows), len(columns), dtype=dtype)
@@ -72,6 +74,8 @@ class PickledFile:
         if self._mappable and self._touched > REMAP_BYTES:  # a new mapping lets go of the pages read so far
             self._open()
         part = self._tensors[name][rows.start : rows.stop]
+        if part.dtype not in DTYPES.values():
+            raise _quantized(name, str(part.dtype))
         self._touched += part.nbytes
         return (part[:, columns.start : columns.stop] if columns else part).clone()
 
@@ -90,31 +94,33 @@ class PickledFile:
 
 
 class Checkpoint:
-    def __init__(self, paths: Sequence[Path]) -> None:
-        files = [SafetensorsFile(path) if path.suffix == ".safetensors" else PickledFile(path) for path in paths]
-        self._files: dict[str, WeightFile] = {name: file for file in files for name in file.shapes}
-        self.shapes = {name: file.shapes[name] for name, file in self._files.items()}
+    """Its tensors go by the model's names for them, whatever prefix the files give them."""
+
+    def __init__(self, paths: Sequence[Path], prefix: str) -> None:
+        self._files: dict[str, WeightFile] = {name: file for file in map(_open, paths) for name in file.shapes}
+        self.tensors = StoredTensors({name: file.shapes[name] for name, file in self._files.items()}, prefix)
 
     def read(self, name: str, rows: range, columns: range | None = None) -> Tensor:
-        name = stored_name(name, self.shapes)
-        return self._files[name].read(name, rows, columns)
+        stored = self.tensors.spelling(name) or name
+        return self._files[stored].read(stored, rows, columns)
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Whether two matrices of one shape hold the same values."""
+        height, width = self.tensors.shape(first) or ()
+        step = max(1, COMPARED_AT_ONCE // width)
+        slices = (range(height)[start : start + step] for start in range(0, height, step))
+        return all(torch.equal(self.read(first, rows).float(), self.read(second, rows).float()) for rows in slices)
 
 
-def stored_name(name: str, shapes: Shapes) -> str:
-    """A checkpoint of the bare model lacks the first part of each name."""
-    spellings = [name, name.partition(".")[2]]
-    return next((spelling for spelling in spellings if spelling in shapes), name)
+def _open(path: Path) -> WeightFile:
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    return SafetensorsFile(path) if path.suffix == ".safetensors" else PickledFile(path)
 
 
-def check_tensors(model: str, shapes: Shapes, expected: Iterable[tuple[str, tuple[int, ...]]]) -> None:
-    for name, shape in expected:
-        found = shapes.get(stored_name(name, shapes))
-        if found != shape:
-            problem = "is missing" if found is None else f"has the shape {list(found)}, not {list(shape)}"
-            raise ConfigError(
-                f"The tensor {name} of '{model}' {problem}. The weights don't match config.json: "
-                "download or save the model again."
-            )
+def _quantized(name: str, dtype: str) -> ConfigError:
+    return ConfigError(f"{name} is stored as {dtype}. Use a checkpoint that isn't quantized.")
 
 
 def _damaged(path: Path, reason: str) -> ConfigError:

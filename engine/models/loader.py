@@ -1,7 +1,8 @@
 """Fills one rank's matrices and norms, a slice at a time."""
 
+import logging
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -9,13 +10,17 @@ from tqdm import tqdm
 
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.blueprint import Blueprint
-from kvferry.engine.models.checkpoint import Checkpoint, check_tensors
+from kvferry.engine.models.checkpoint import Checkpoint
 from kvferry.engine.models.shard import Shard
+from kvferry.engine.models.spec import ModelSpec
+from kvferry.engine.models.weight_files import weight_files
 from kvferry.engine.models.weights import MatrixSource, NormSource, Piece, WeightMap
 from kvferry.kernels.contract import Backend, Matrix, QuantizingBackend
 from kvferry.kernels.operands import Norm
 
 SLICE_ELEMENTS = 1 << 20
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,14 +51,19 @@ Reader = Checkpoint | RandomWeights
 
 
 def load_weights(blueprint: Blueprint, shard: Shard, backend: Backend) -> Weights:
-    spec, settings, weights = blueprint.spec, blueprint.settings, WeightMap(blueprint.spec, shard)
+    spec, settings = blueprint.spec, blueprint.settings
     workbench = torch.device("cpu") if backend.device.type == "xla" else backend.device  # XLA compiles each operation
     reader: Reader
     if settings.load_format == "dummy":
         reader = RandomWeights(settings.seed or 0, workbench, blueprint.dtype, 1 - spec.norm_offset)
     else:
-        reader = Checkpoint(blueprint.source.weight_files())
-        check_tensors(blueprint.source.model, reader.shapes, weights.expected_tensors())
+        reader = Checkpoint(weight_files(blueprint.source), spec.names.prefix)
+        spec = reader.tensors.fit(spec, blueprint.source.model)
+        if spec.tied_head != blueprint.spec.tied_head:
+            spec = _tied_if_equal(spec, reader, quiet=shard.rank > 0)
+        if shard.rank == 0:
+            reader.tensors.warn_of_unused(spec, blueprint.source.model)
+    weights = WeightMap(spec, shard)
 
     def load_norm(source: NormSource) -> Norm:
         def vector(kind: str) -> Tensor:
@@ -73,6 +83,15 @@ def load_weights(blueprint: Blueprint, shard: Shard, backend: Backend) -> Weight
     sources = tqdm(weights.matrices.items(), "Loading weights", unit="matrix", delay=1, disable=shard.rank > 0)
     matrices = {key: _filled(new_matrix(key, source), reader, source) for key, source in sources}
     return Weights(matrices, {key: load_norm(source) for key, source in weights.norms.items()})
+
+
+def _tied_if_equal(spec: ModelSpec, checkpoint: Checkpoint, quiet: bool) -> ModelSpec:
+    """The config ties the head, but the checkpoint stores one. Like transformers, believe the checkpoint."""
+    if checkpoint.are_equal(f"{spec.names.embedding}.weight", f"{spec.names.head}.weight"):
+        return replace(spec, tied_head=True)
+    if not quiet:
+        logger.warning("config.json has tie_word_embeddings, but the checkpoint stores a different head. Using that.")
+    return spec
 
 
 def _filled(matrix: Matrix, reader: Reader, source: MatrixSource) -> Matrix:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvferry.engine.errors import ConfigError
 
-KINDS = ("default", "dynamic", "linear", "llama3", "yarn")  # dynamic changes nothing within the model's context
+KINDS = ("default", "dynamic", "linear", "llama3", "longrope", "proportional", "yarn")
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,26 @@ class Rotary:
     fast_turns: float = 32.0
     magnitude: float = 1.0
     whole_pairs: bool = True
+    pair_factors: tuple[float, ...] = ()  # each pair is stretched by its own. Infinity keeps it from turning
 
     @classmethod
-    def from_config(cls, parameters: dict[str, Any], context: int) -> "Rotary":
+    def from_config(cls, parameters: dict[str, Any], context: int, dim: int) -> "Rotary":
         given = {key: value for key, value in parameters.items() if value is not None}
         kind, theta = given.get("rope_type", "default"), float(given["rope_theta"])
-        if kind not in KINDS or given.get("partial_rotary_factor", 1) != 1:
-            raise ConfigError(f"The rotary settings {given} are not supported. Use a model with: {', '.join(KINDS)}.")
+        if kind not in KINDS:
+            raise ConfigError(f"The rope_type '{kind}' is not supported. Use a model with: {', '.join(KINDS)}.")
+        if kind == "default":  # transformers turns whole heads here, whatever partial_rotary_factor says
+            return cls(theta)
+        share = given.get("partial_rotary_factor", 1)
+        if kind == "proportional":
+            turning = int(share * dim // 2)
+            factors = (float(given.get("factor", 1)),) * turning + (math.inf,) * (dim // 2 - turning)
+            return cls(theta, kind, pair_factors=factors)
+        if share != 1:
+            raise ConfigError(
+                f"partial_rotary_factor is {share}, which this family doesn't have with the rope_type '{kind}'. "
+                "Correct config.json."
+            )
         original = given.get("original_max_position_embeddings", context)
         factor = float(given.get("factor", context / original))
         if kind == "llama3":
@@ -39,11 +52,19 @@ class Rotary:
             return cls(
                 theta, kind, factor, original, *turns, _yarn_magnitude(given, factor), given.get("truncate", True)
             )
+        if kind == "longrope":
+            if len(factors := tuple(map(float, given["short_factor"]))) != dim // 2:
+                raise ConfigError(f"short_factor has {len(factors)} numbers, not {dim // 2}. Correct config.json.")
+            magnitude = given.get("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original)))
+            return cls(theta, kind, original_context=original, magnitude=float(magnitude), pair_factors=factors)
+        # Within the model's context, `dynamic` changes nothing.
         return cls(theta, kind, factor, original) if kind == "linear" else cls(theta)
 
     def table(self, dim: int, positions: int) -> Tensor:
         """[position, cos|sin, dim / 2], in float32 throughout: models were trained with its rounding."""
         periods = self.theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+        if self.pair_factors:
+            periods = periods * torch.tensor(self.pair_factors)
         plain, kept = 1.0 / periods, self._share_kept(1.0 / periods, dim)
         angles = torch.outer(
             torch.arange(positions, dtype=torch.float32), plain * kept + plain / self.factor * (1 - kept)

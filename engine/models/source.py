@@ -1,20 +1,29 @@
 """Finds a model's files, in a folder or on the Hugging Face hub."""
 
+import fnmatch
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import httpx2
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 from tqdm.auto import tqdm
 
 from kvferry.engine.errors import ConfigError
 
 SMALL_FILES = ["*.json", "*.jinja", "tokenizer*.model", "merges.txt"]
-WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may have an index
+MORE_TEMPLATES = "additional_chat_templates/*.jinja"
+NO_CONFIG = (
+    "'{}' has no config.json, so it is no transformers checkpoint. "
+    "For a GGUF file, use the original model. For a LoRA adapter, merge it into its base model."
+)
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -36,18 +45,20 @@ class ModelSource:
 
     def pinned(self) -> "ModelSource":
         """At one commit: its files then agree with each other, and cached ones are found without asking the hub."""
-        return self if self.is_folder else replace(self, revision=self.folder().name)
+        if self.is_folder:
+            return self
+        source = replace(self, revision=self.folder().name)
+        if not constants.HF_HUB_OFFLINE and (problem := source._hub_problem()):
+            logger.warning("%s Going on with the files in the cache, which may not be all of the model's.", problem)
+        return source
 
     def folder(self) -> Path:
         """The folder with the config and the tokenizer. This downloads no weights."""
+        folder = self._snapshot()
         if self.is_folder:
-            return Path(self.model).expanduser()
-        if self.model.startswith(("/", ".", "~")):
-            raise ConfigError(f"The model folder '{self.model}' doesn't exist. Give a folder or a Hugging Face name.")
-        with self._hub_errors():
-            # One file first: a gated model lists its files to anyone, and says that it is gated only here.
-            folder = Path(huggingface_hub.hf_hub_download(self.model, "config.json", revision=self.revision)).parent
-            with suppress(errors.LocalEntryNotFoundError):  # offline, with part of the files: it may be enough
+            return folder
+        try:
+            with self._hub_errors():
                 huggingface_hub.snapshot_download(
                     self.model,
                     revision=folder.name,
@@ -55,30 +66,69 @@ class ModelSource:
                     ignore_patterns="*/*",
                     tqdm_class=_Quiet,
                 )
+        except ConfigError:
+            if not constants.HF_HUB_OFFLINE:  # offline, a part of the files may be enough
+                raise
+        for name in fnmatch.filter(self._listing(folder) or (), MORE_TEMPLATES):
+            self.file(name)
         return folder
 
-    def weight_files(self) -> list[Path]:
-        """Downloads them if need be."""
-        folder = self.folder()
-        for name in WEIGHT_FILES:
-            if (index := folder / f"{name}.index.json").exists():
-                shards = sorted(set(read_json(index).get("weight_map", {}).values()))
-                return [self._fetch(folder, shard) or self._missing(shard, index) for shard in shards]
-            if single := self._fetch(folder, name):
-                return [single]
-        raise ConfigError(
-            f"'{self.model}' has no {' or '.join(WEIGHT_FILES)}, whole or sharded. "
-            "Use a checkpoint saved by transformers, or load_format: dummy."
-        )
+    def names(self) -> set[str]:
+        """The files that the model has, downloaded or not. Without the hub's list, those in the cache."""
+        folder = self._snapshot()
+        listed = None if self.is_folder else self._listing(folder)
+        return {path.name for path in folder.iterdir()} if listed is None else listed
 
-    def _fetch(self, folder: Path, name: str) -> Path | None:
-        if not (folder / name).exists() and not self.is_folder:
+    def cached(self, name: str) -> Path | None:
+        path = self._snapshot() / name
+        return path if path.exists() else None
+
+    def file(self, name: str) -> Path | None:
+        """Downloads it if need be. None if the model has no such file."""
+        snapshot = self._snapshot()
+        path = snapshot / name
+        if self.is_folder and path.is_symlink() and not path.exists():
+            raise ConfigError(f"{path} is a link to a file that is gone. Copy the model again, following its links.")
+        if not path.exists() and not self.is_folder and name in (self._listing(snapshot) or {name}):
             with self._hub_errors(), suppress(errors.RemoteEntryNotFoundError):
-                huggingface_hub.hf_hub_download(self.model, name, revision=folder.name)
-        return folder / name if (folder / name).exists() else None
+                huggingface_hub.hf_hub_download(self.model, name, revision=snapshot.name)
+        return path if path.exists() else None
 
-    def _missing(self, shard: str, index: Path) -> Path:
-        raise ConfigError(f"'{self.model}' lacks {shard}, which {index.name} lists. Download or copy the model again.")
+    def settings(self, name: str) -> dict[str, Any]:
+        """The contents of a JSON file that a model may lack."""
+        path = self.file(name) if name in self.names() else None
+        return read_json(path) if path else {}
+
+    def lacks(self, message: str) -> ConfigError:
+        """The error for a missing file. If the hub can't be reached, that is the cause."""
+        return ConfigError(message if self.is_folder else self._hub_problem() or message)
+
+    def _snapshot(self) -> Path:
+        if self.is_folder:
+            return Path(self.model).expanduser()
+        if Path(self.model).expanduser().is_file():
+            raise ConfigError(f"'{self.model}' is a file. Give the folder that holds the model's config.json.")
+        if self.model.startswith(("/", ".", "~")):
+            raise ConfigError(f"The model folder '{self.model}' doesn't exist. Give a folder or a Hugging Face name.")
+        with self._hub_errors():
+            # One file first: a gated model lists its files to anyone, and says that it is gated only here.
+            return Path(huggingface_hub.hf_hub_download(self.model, "config.json", revision=self.revision)).parent
+
+    def _listing(self, snapshot: Path) -> set[str] | None:
+        try:
+            return {each.path for each in huggingface_hub.get_cached_repo_tree(self.model, revision=snapshot.name)}
+        except errors.CachedRepoTreeNotFoundError:
+            return None
+
+    def _hub_problem(self) -> str | None:
+        """Why the hub's list of files is unknown. The hub's client falls back to its cache without saying."""
+        if self._listing(snapshot := self._snapshot()) is None:
+            try:
+                with self._hub_errors():
+                    huggingface_hub.list_repo_files(self.model, revision=snapshot.name)
+            except ConfigError as error:
+                return str(error)
+        return None
 
     @contextmanager
     def _hub_errors(self) -> Iterator[None]:
@@ -96,9 +146,13 @@ class ModelSource:
                 f"'{self.model}' is neither a folder nor a model on the Hugging Face hub. "
                 "Check the name; a private model needs HF_TOKEN."
             ) from None
-        except (errors.EntryNotFoundError, errors.HfHubHTTPError, OSError) as error:
+        except errors.RemoteEntryNotFoundError:
+            raise ConfigError(NO_CONFIG.format(self.model)) from None
+        except (errors.EntryNotFoundError, httpx2.HTTPError, OSError) as error:
+            cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
+            reason = str(cause or error).strip().partition("\n")[0] or type(cause or error).__name__
             raise ConfigError(
-                f"Couldn't get '{self.model}' from the Hugging Face hub ({str(error).splitlines()[0]}). "
+                f"Couldn't get '{self.model}' from the Hugging Face hub ({reason}). "
                 "Check the name, the connection and HF_TOKEN, or give a local folder."
             ) from None
 
@@ -109,8 +163,10 @@ class _Quiet(tqdm):  # type: ignore[type-arg]
         super().__init__(*args, **kwargs)
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, kind: type = dict) -> Any:
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
+        if not isinstance(contents := json.loads(path.read_bytes()), kind):
+            raise ValueError(f"it holds a {type(contents).__name__}, not a {kind.__name__}")
+    except (OSError, ValueError) as error:
         raise ConfigError(f"Can't read {path} ({error}). Use a model folder saved by transformers.") from None
+    return contents

@@ -15,7 +15,7 @@ class Names:
     project_in: str | None = None
     project_out: str | None = None
     final_norm: str | None = "model.norm"
-    head: str = "lm_head"
+    head: str | None = "lm_head"
     # The rest are within a layer.
     layer: str = "model.layers.{}."
     attention_norm: str = "input_layernorm"
@@ -33,6 +33,11 @@ class Names:
     down_norm: str | None = None
     transposed: bool = False  # the layers' matrices are [inputs, outputs]
 
+    @property
+    def prefix(self) -> str:
+        """What the names of the model without its head start with."""
+        return self.layer.partition(".")[0] + "."
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -47,7 +52,7 @@ class ModelSpec:
     rotaries: tuple[Rotary | None, ...]  # of each layer
     activation: Activation
     norm_eps: float
-    tied_head: bool
+    tied_head: bool  # by the config. A checkpoint that stores a different head overrules it
     names: Names = Names()
     attention_scale: float | None = None  # by default 1 / sqrt(head_dim)
     attention_cap: float | None = None
@@ -66,3 +71,8 @@ class ModelSpec:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def generates(self) -> bool:
+        """An embedding model may have no head."""
+        return self.tied_head or self.names.head is not None

@@ -12,7 +12,7 @@ class SamplingParams(BaseModel):
 
     n: int = Field(default=1, ge=1)
     temperature: float = Field(default=1.0, ge=0)
-    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, ge=0, le=1)  # 0 is greedy
     top_k: int = Field(default=0, ge=-1)  # 0 and -1 keep every token
     min_p: float = Field(default=0.0, ge=0, le=1)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**63)

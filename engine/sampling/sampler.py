@@ -20,6 +20,7 @@ from kvferry.kernels.contract import Backend
 from kvferry.kernels.operands import Draw
 
 GREEDY_BELOW = 1e-5  # temperature
+SMALLEST_TOP_P = 1e-9  # a smaller one keeps only the likeliest token
 HOTTEST = 1e30  # temperature that float32 still holds
 BIAS_OF_BITS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
 
@@ -54,7 +55,8 @@ def describe(logprobs: Tensor, token: int, top: int) -> TokenLogprobs:
 
 
 def temperature_of(params: SamplingParams) -> float:
-    return min(params.temperature, HOTTEST) if params.temperature >= GREEDY_BELOW else 0.0
+    greedy = params.temperature < GREEDY_BELOW or params.top_p < SMALLEST_TOP_P
+    return 0.0 if greedy else min(params.temperature, HOTTEST)
 
 
 def noise_key(pick: Pick) -> int:

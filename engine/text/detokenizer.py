@@ -4,17 +4,23 @@ The text depends on the tokens alone, not on how they were grouped into events. 
 is rebuilt by replaying its tokens, and streamed pieces add up to the unstreamed text.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Protocol
 
 from kvferry.engine.request import Request, TokenEvent
 
 INCOMPLETE = "\ufffd"
 CONTEXT_TOKENS = 8
+CHARACTER_BYTES = 4  # at most, in UTF-8
 
 
 class Vocabulary(Protocol):
-    def decode(self, ids: Sequence[int], skip_special_tokens: bool = False) -> str: ...
+    @property
+    def special_tokens(self) -> Mapping[int, str]: ...
+
+    def is_text(self, token: int) -> bool: ...
+
+    def decode(self, ids: Sequence[int]) -> str: ...
 
     def spelling(self, token: int) -> bytes: ...
 
@@ -22,33 +28,62 @@ class Vocabulary(Protocol):
 class IncrementalDecoder:
     """Decodes each token after the ones before it: spaces and split characters depend on them."""
 
-    def __init__(self, vocabulary: Vocabulary, before: Sequence[int], skip_special_tokens: bool) -> None:
-        self._vocabulary, self._skip = vocabulary, skip_special_tokens
+    def __init__(
+        self, vocabulary: Vocabulary, before: Sequence[int], skip_special_tokens: bool, shown: Container[int] = ()
+    ) -> None:
+        self._vocabulary, self._skip, self._shown = vocabulary, skip_special_tokens, shown
         self._window: list[int] = []
         self._given = 0  # characters of the window's text that are out, or belong to the prompt
-        for count in range(1, min(CONTEXT_TOKENS, len(before)) + 1):
-            text = self._decode(before[-count:])
+        context = [token for token in before[-CONTEXT_TOKENS:] if self._shows(token)]
+        for count in range(1, len(context) + 1):
+            text = vocabulary.decode(context[-count:])
             if text and INCOMPLETE not in text:
-                self._window, self._given = list(before[-count:]), len(text)
+                self._window, self._given = context[-count:], len(text)
                 break
         self._fresh = len(self._window)  # where the tokens start that have yet to end on a whole character
+        self.length = 0  # of the text so far
+        self._last = (0, "")  # the last token's text, with where that starts
 
     def add(self, token: int) -> str:
-        self._window.append(token)
-        text = self._decode(self._window)
-        new = text[self._given :].rstrip(INCOMPLETE)
-        self._given += len(new)
-        if new and not text.endswith(INCOMPLETE):
-            self._window = self._window[self._fresh :]
-            self._given, self._fresh = len(self._decode(self._window)), len(self._window)
+        new = self._extend(token) if self._shows(token) else ""
+        self._last = (self.length, new)
+        self.length += len(new)
         return new
+
+    def offset(self, token: int) -> int:
+        """Where the token that was just added starts. Stray bytes before it may have come out along with it."""
+        start, text = self._last
+        own = self._vocabulary.spelling(token).decode(errors="replace")
+        return start + len(text.removesuffix(own)) if text.endswith(own) and INCOMPLETE not in own else start
 
     def flush(self) -> str:
         """What is left: bytes that never made a character."""
-        return self._decode(self._window)[self._given :]
+        return self._vocabulary.decode(self._window)[self._given :]
 
-    def _decode(self, ids: Sequence[int]) -> str:
-        return self._vocabulary.decode(ids, self._skip)
+    def _shows(self, token: int) -> bool:
+        """The others stay out of the window, where thousands of them would be decoded again for each token."""
+        vocabulary = self._vocabulary
+        if token in vocabulary.special_tokens:
+            return not self._skip or token in self._shown
+        return vocabulary.is_text(token)
+
+    def _extend(self, token: int) -> str:
+        decode = self._vocabulary.decode
+        self._window.append(token)
+        text = decode(self._window)
+        new = text[self._given :].rstrip(INCOMPLETE)
+        if new and not text.endswith(INCOMPLETE):
+            self._window = self._window[self._fresh :]
+            self._given, self._fresh = len(decode(self._window)), len(self._window)
+        elif len(self._window) - self._fresh > CONTEXT_TOKENS:
+            # Only the last character can still change, so the rest is let go.
+            held = text.endswith(INCOMPLETE)
+            new = text[self._given : len(text) - held]
+            self._window = self._window[-CHARACTER_BYTES:]
+            self._given, self._fresh = max(0, len(decode(self._window)) - held), 0
+        else:
+            self._given += len(new)
+        return new
 
 
 class TextStream:
@@ -56,17 +91,26 @@ class TextStream:
 
     def __init__(self, vocabulary: Vocabulary, request: Request, choice: int) -> None:
         self._params, self._stop_ids = request.params, request.stop_ids
-        self._decoder = IncrementalDecoder(vocabulary, request.prompt, request.params.skip_special_tokens)
+        self._decoder = IncrementalDecoder(
+            vocabulary, request.prompt, request.params.skip_special_tokens, request.shown_ids
+        )
         self._held = ""  # may be the beginning of a stop string
         self.tokens = 0
         for token in request.choices[choice]:
             self.add(token)
 
+    def offset(self, token: int) -> int:
+        """Where the token that was just added starts in the text. A stop string may end the text before that."""
+        return self._decoder.length if self._is_left_out(token) else self._decoder.offset(token)
+
+    def _is_left_out(self, token: int) -> bool:
+        return token in self._stop_ids and not self._params.include_stop_str_in_output
+
     def add(self, token: int) -> tuple[str, str | None]:
         """The text that this token releases, and the stop string that it completes."""
         params = self._params
         self.tokens += 1
-        if token in self._stop_ids and not params.include_stop_str_in_output:
+        if self._is_left_out(token):
             return "", None
         old = len(self._held)
         text = self._held + self._decoder.add(token)
@@ -120,6 +164,8 @@ class Detokenizer:
         for count, token in enumerate(event.token_ids, start=1):
             text, stop = stream.add(token)
             event.text += text
+            if event.logprobs:
+                event.offsets.append(stream.offset(token))
             if stop is not None:
                 event.token_ids, event.logprobs = event.token_ids[:count], event.logprobs[:count]
                 event.finish_reason, event.stop_reason = "stop", stop

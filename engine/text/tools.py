@@ -1,14 +1,13 @@
-"""How each family writes tool calls: describing tools, constraining calls, and finding them in a reply."""
+"""How each family writes tool calls: constraining calls, and finding them in a reply."""
 
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from kvferry.engine.sampling.grammars import json_value, literal
 
 FormatName = Literal["hermes", "llama3", "mistral"]
-Message = Mapping[str, Any]
 
 
 class CallFormat(NamedTuple):
@@ -18,6 +17,11 @@ class CallFormat(NamedTuple):
     grammar: str
     closer: str = ""
     bare: bool = False  # a reply may begin with a call, with no opener
+
+    @property
+    def markers(self) -> list[str]:
+        """The texts that the parser looks for. A tokenizer may have them as special tokens."""
+        return [self.opener, self.closer or "[ARGS]"]
 
 
 FORMATS: dict[FormatName, CallFormat] = {
@@ -62,29 +66,24 @@ def call_grammar(use: ToolUse, kind: CallFormat, marker: Callable[[str], str], o
     return "\n".join(rules)
 
 
-def spell_out(messages: Sequence[Message], tools: Sequence[Message]) -> list[Message]:
-    """For a chat template that knows nothing of tools: the tools, calls and results as text, in the Hermes format."""
-    plain: list[dict[str, Any]] = []
-    for message, before in zip(messages, [{}, *messages], strict=False):
-        content = message["content"]
-        for call in message.get("tool_calls") or ():
-            written = json.dumps({key: call["function"][key] for key in ("name", "arguments")}, ensure_ascii=False)
-            content = f"{content}\n<tool_call>\n{written}\n</tool_call>".lstrip()
-        if message["role"] == "tool":
-            content = f"<tool_response>\n{content}\n</tool_response>"
-            if before.get("role") == "tool":  # some templates insist that turns alternate
-                content = f"{plain.pop()['content']}\n{content}"
-        role = "user" if message["role"] == "tool" else message["role"]
-        plain.append(
-            {key: message[key] for key in message.keys() - {"tool_calls"}} | {"role": role, "content": content}
-        )
-    if tools:
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        plain[0]["content"] = (
-            f"These functions are available:\n{listed}\nTo use one, reply with:\n"
-            f'<tool_call>\n{{"name": "its name", "arguments": {{...}}}}\n</tool_call>\n\n{plain[0]["content"]}'
-        )
-    return list(plain)
+class Nesting:
+    """Follows the brackets of JSON text that comes in pieces."""
+
+    def __init__(self) -> None:
+        self._depth, self._in_string, self._escaped = 0, False, False
+
+    def closes(self, text: str) -> bool:
+        """Whether an outermost bracket closes in this piece."""
+        closed = False
+        for character in text:
+            if self._escaped or (self._in_string and character == "\\"):
+                self._escaped = not self._escaped
+            elif character == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string and character in "{[]}":
+                self._depth += 1 if character in "{[" else -1
+                closed |= self._depth == 0
+        return closed
 
 
 class CallParser:
@@ -93,16 +92,21 @@ class CallParser:
     A call is given once it is whole. What looks like a call but isn't one stays in the content.
     """
 
-    def __init__(self, kind: CallFormat, names: Sequence[str]) -> None:
-        self._kind, self._names = kind, names
+    def __init__(self, kind: CallFormat, names: Sequence[str], hidden: Sequence[str] = ()) -> None:
+        """`hidden` are the markers that are special tokens, and so never show in the content."""
+        self._kind, self._names, self._hidden = kind, names, hidden
+        self._open_call: Nesting | None = None
         self._rest = ""
         self._may_be_bare = kind.bare
         self._after_call = False
-        self._opening = re.compile(rf"\s*{re.escape(kind.opener)}\s*")
+        self._opening = re.compile(rf"(?<!\s)\s*{re.escape(kind.opener)}\s*")
 
     def feed(self, text: str, last: bool = False) -> tuple[str, list[Call]]:
         self._rest += text
         content, calls = "", list[Call]()
+        # Reading all that is held for each piece would take quadratic time.
+        if not last and not (self._open_call.closes(text) if self._open_call else text.strip()):
+            return content, calls
         while self._skip_separators(last):
             rest = self._rest
             bare = re.match(r"\s*(?=\{)", rest) if self._may_be_bare else None
@@ -114,11 +118,17 @@ class CallParser:
                 break
             if (whole := self._decode(rest, found.end())) is None:
                 content, self._rest = (content + self._rest, "") if last else (content, self._rest)
+                if not self._open_call:
+                    self._open_call = Nesting()
+                    self._open_call.closes(rest[found.end() :])
                 break
+            self._open_call = None
             made, self._rest = whole[0], rest[whole[1] :]
             content += "" if made else rest[end : whole[1]]
             calls += made
             self._after_call, self._may_be_bare = bool(made), bool(made) and self._kind.bare
+        for marker in self._hidden:
+            content = content.replace(marker, "")
         return content, calls
 
     def _skip_separators(self, last: bool) -> bool:

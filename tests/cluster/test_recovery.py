@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from support.faulty import HANGS_ONCE, KILLS
+from support.faulty import HANGS_ONCE, KILLS, RAISES
 from support.models import random_prompt, tiny_chat_model
 from support.servers import faulty_config
 from trials.client import wait_for
@@ -75,9 +75,12 @@ def test_a_hot_prefix_is_copied_to_the_other_replica_and_not_computed_there(serv
     assert after["transferred_blocks"] > before["transferred_blocks"]
 
 
-def test_a_template_that_refuses_a_role_gives_a_400_with_its_reason(server):
-    response = server.http.post("/v1/chat/completions", json={"messages": [{"role": "system", "content": "Hi"}]})
-    assert response.status_code == 400 and "takes no system message" in response.json()["error"]["message"]
+def test_a_fault_of_ours_at_submission_is_a_500_and_harms_no_replica(server):
+    replicas = {replica["id"] for replica in server.serving()}
+    for body in ({"prompt": RAISES}, {"prompt": RAISES, "structured_outputs": {"regex": "a"}}):
+        assert server.http.post("/v1/completions", json=body).status_code == 500
+    wait_for(lambda: server.process.log().count("RuntimeError: A bug") >= 2, "both tracebacks")
+    assert {replica["id"] for replica in server.serving()} == replicas
 
 
 def test_a_drain_moves_streams_with_their_blocks_and_the_new_replica_is_warmed(server, expected):

@@ -54,6 +54,25 @@ def test_input_past_a_limit_is_refused_with_the_settings_name(server, body, key)
     assert response.status_code == 400 and f"limits.{key}" in response.json()["error"]["message"]
 
 
+def test_a_system_message_fits_a_template_with_gemma_2s_rules(server):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    folded, params = [{"role": "user", "content": "Be brief.\n\nHi"}], {"max_tokens": 8, "temperature": 0}
+    replies = [
+        server.http.post("/v1/chat/completions", json={"messages": each} | params) for each in (messages, folded)
+    ]
+    assert replies[0].json()["choices"] == replies[1].json()["choices"]
+    with Client(server.grpc_target) as client:
+        assert (
+            client.generate(messages, **params).choices[0].text == replies[1].json()["choices"][0]["message"]["content"]
+        )
+
+
+def test_a_template_that_still_refuses_gives_a_400_with_its_reason(server):
+    messages = [{"role": "user", "content": "Hi", "name": "Nobody"}]
+    response = server.http.post("/v1/chat/completions", json={"messages": messages})
+    assert response.status_code == 400 and "talks to somebody" in response.json()["error"]["message"]
+
+
 def test_a_large_body_is_refused_with_or_without_a_length(server):
     large = json.dumps({"prompt": "a" * (1 << 20)}).encode()
     for content in (large, iter([large])):

@@ -132,7 +132,7 @@ def test_a_bad_prompt_is_refused_before_any_runs(llm, prompt, params, message):
     [
         {"temperature": -1},
         {"temperature": float("nan")},
-        {"top_p": 0},
+        {"top_p": -0.1},
         {"n": 0},
         {"min_tokens": 20},
         {"stop": [""]},

@@ -97,6 +97,19 @@ def test_the_spellings_of_a_split_character_add_up_to_its_bytes(kind):
     assert b"".join(map(tokenizer.spelling, ids)) == " 🙂 the".encode()
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("run", ["special", "padding", "stray bytes"])
+def test_a_long_run_of_tokens_without_text_takes_linear_work(kind, run, monkeypatch):
+    tokenizer, decoded = load(kind), []
+    (work, *_), the = tokenizer.encode("Work", False), tokenizer.encode("Work the", False)[-1]
+    stray = next(token for token in range(400) if tokenizer.spelling(token) == b"\x80")
+    tokens = [{"special": 1, "padding": 60_000, "stray bytes": stray}[run]] * 3000 + [the]
+    whole, decode = tokenizer.decode([work, *tokens], True).removeprefix(tokenizer.decode([work])), tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids: decoded.append(len(ids)) or decode(ids))
+    assert text_of(stream(tokenizer, [work], tokens)) == whole
+    assert sum(decoded) < 20 * len(tokens)
+
+
 def test_a_sentencepiece_model_alone_tokenizes_as_sentencepiece_does(tmp_path):
     save_sentencepiece(tmp_path)
     text = "You may obtain a copy of the License 🙂"

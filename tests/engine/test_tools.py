@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from kvferry.engine.text.tools import FORMATS, Call, CallParser, format_of, spell_out
+from kvferry.engine.text.tools import FORMATS, Call, CallParser, format_of
 
 NAMES = ["weather", "search"]
 WEATHER, SEARCH = {"city": "Zürich", "days": [1, 2]}, {"query": 'a } or "</tool_call>" or [TOOL_CALLS]'}
@@ -78,11 +78,9 @@ def test_the_format_follows_the_chat_template():
     assert list(map(format_of, templates)) == ["hermes", "mistral", "llama3", "hermes"]
 
 
-def test_tools_are_spelled_out_for_a_template_that_lacks_them():
-    calls = [{"id": "1", "function": {"name": name, "arguments": given}} for name, given in BOTH]
-    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": calls}]
-    messages += [{"role": "tool", "content": result} for result in ("Rain", "Nothing")]
-    question, answer, results = spell_out(messages, [{"function": {"name": "weather"}}])
-    assert '{"name": "weather"}' in question["content"] and question["content"].endswith("\n\nHi")
-    assert parse("hermes", answer["content"], ()) == ("", BOTH)
-    assert results["role"] == "user" and results["content"].count("<tool_response>") == 2
+@pytest.mark.parametrize(("start", "piece"), [("", " "), ("", ""), ('<tool_call>{"a": [', '{"b": "}"}, ')])
+def test_held_text_is_not_read_again_for_each_piece(start, piece, monkeypatch):
+    parser, passes, read = CallParser(FORMATS["hermes"], NAMES), [], CallParser._skip_separators
+    monkeypatch.setattr(CallParser, "_skip_separators", lambda *given: passes.append(1) or read(*given))
+    content = [parser.feed(text)[0] for text in (start, *[piece] * 3000)] + [parser.feed("", last=True)[0]]
+    assert "".join(content) == start + piece * 3000 and len(passes) <= 2

@@ -1,4 +1,4 @@
-"""The graph, with engines that are slow enough to be caught in mid-stream, and that certain prompts kill or hang."""
+"""The graph, with engines that are slow enough to be caught in mid-stream, and that certain prompts kill, hang or trip."""
 
 import os
 import signal
@@ -10,13 +10,25 @@ from kvferry.cluster.config import AppSettings
 from kvferry.cluster.replica import Replica
 from kvferry.deployments.app import build_graph
 from kvferry.deployments.engine import EngineDeployment
+from kvferry.engine.sampling.grammars import Grammars
+from kvferry.engine.scheduler import Scheduler
 
 STEP_SECONDS = 0.015
-KILLS, HANGS_ONCE = [298] * 4, [299] * 4
+RAISES, KILLS, HANGS_ONCE = [297] * 4, [298] * 4, [299] * 4
+
+
+def raising(method):
+    def faulty(self, request, *more, **options):
+        if request.prompt == RAISES:
+            raise RuntimeError("A bug")
+        return method(self, request, *more, **options)
+
+    return faulty
 
 
 class FaultyReplica(Replica):
     def make_executor(self):
+        Scheduler.add, Grammars.guides = raising(Scheduler.add), raising(Grammars.guides)
         executor = super().make_executor()
         run, hung = executor.run, Path(os.environ["HOME"], "hung")
 

@@ -6,10 +6,12 @@ import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
-# Like Gemma-2's, it writes its own BOS and has no system role.
+# Like Gemma-2's, it writes its own BOS, has no system role, and insists that turns alternate.
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{% if message.role == 'system' %}{{ raise_exception('This model takes no system message') }}{% endif %}"
+    "{% if (message.role == 'user') != (loop.index0 is even) %}{{ raise_exception('Turns alternate') }}{% endif %}"
+    "{% if message.name == 'Nobody' %}{{ raise_exception('This model talks to somebody') }}{% endif %}"
     "[{{ message.role }}] {{ message.content }}\n"
     "{% endfor %}{% if add_generation_prompt %}[assistant] {% endif %}"
 )

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvferry.engine.errors import ConfigError
-from kvferry.engine.models.families.llama import llama_like
+from kvferry.engine.models.families.llama import llama_like, windows_by_layer, with_attention_bias
 from kvferry.engine.models.spec import ModelSpec, Names
 
 NAMES = Names(
@@ -16,9 +16,12 @@ NAMES = Names(
 
 def gemma2(config: Any) -> ModelSpec:
     if getattr(config, "use_bidirectional_attention", False):
-        raise ConfigError("This Gemma attends in both directions, so it can't generate text. Use a causal one.")
+        raise ConfigError(
+            "This Gemma has use_bidirectional_attention, and kvferry runs causal models. Use one of those."
+        )
     return replace(
-        llama_like(config),
+        with_attention_bias(llama_like(config, "hidden_activation"), config),
+        windows=windows_by_layer(config),
         names=NAMES,
         attention_scale=config.query_pre_attn_scalar**-0.5,
         attention_cap=config.attn_logit_softcapping,

@@ -124,7 +124,7 @@ BAD_BODIES = [
     *[(P | {"logit_bias": {str(token): 1}}, "logit_bias") for token in (49152, -1)],
     *[(P | {"stop_token_ids": [token]}, "stop_token_ids") for token in (49152, -1)],
     *[({"prompt": empty}, "prompt") for empty in ("", [""], [], [[]], None, 7, ["a", 7], [1.5], [True])],
-    *[(P | {key: value}, key) for key, value in [("seed", 2**64), ("top_k", 0.5), ("temperature", -1), ("top_p", 0)]],
+    *[(P | {key: value}, key) for key, value in [("seed", 2**64), ("top_k", 0.5), ("temperature", -1), ("top_p", -1)]],
     *[
         (P | {key: value}, key)
         for key, value in [("n", 0), ("n", 10**6), ("logprobs", 99), ("stop", [""]), ("temprature", 1)]

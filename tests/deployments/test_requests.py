@@ -1,0 +1,129 @@
+"""What the `openai` package can send, and what comes back, through `kvferry batch` so that no server is needed."""
+
+import json
+import shutil
+
+import pytest
+from openai.types import completion_create_params, embedding_create_params
+from openai.types.chat import completion_create_params as chat_create_params
+
+from kvferry.deployments.cli import main
+from kvferry.deployments.openai.bodies import parse
+from kvferry.deployments.openai.schema import ChatBody, CompletionBody, EmbeddingBody
+from kvferry.engine import InvalidRequest
+from kvferry.engine.text.tokenizer import Tokenizer
+from support.models import random_model, tiny
+from support.tokenizers import byte_tokenizer, save_sentencepiece
+
+ASK = {"messages": [{"role": "user", "content": "Hi"}]}
+
+
+def answer(folder, model, url, *bodies, flags=()):
+    lines = [json.dumps({"custom_id": str(n), "url": url, "body": body}) for n, body in enumerate(bodies)]
+    source, output = folder / "in.jsonl", folder / "out.jsonl"
+    source.write_text("\n".join(lines))
+    output.unlink(missing_ok=True)
+    assert main(["batch", str(source), str(output), "--model", str(model), "--kv-cache-size", "8MiB", *flags]) == 0
+    answers = sorted(map(json.loads, output.read_text().splitlines()), key=lambda each: int(each["custom_id"]))
+    return [each["response"]["body"] | {"status": each["response"]["status_code"]} for each in answers]
+
+
+@pytest.fixture
+def model(tmp_path):
+    """It has special tokens for Hermes calls, and one other."""
+    folder, tokenizer = shutil.copytree(tiny("llama"), tmp_path / "model"), byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<tool_call>", "</tool_call>", "<other>"]})
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("kind", "params"),
+    [
+        (ChatBody, chat_create_params.CompletionCreateParamsStreaming),
+        (CompletionBody, completion_create_params.CompletionCreateParamsStreaming),
+        (EmbeddingBody, embedding_create_params.EmbeddingCreateParams),
+    ],
+)
+def test_every_field_of_the_openai_package_is_known(kind, params):
+    assert params.__annotations__.keys() - {*kind.model_fields, *kind.ignored, *kind.neutral} == set()
+
+
+@pytest.mark.parametrize(
+    ("fields", "remedy"),
+    [
+        ({"functions": [{"name": "clock"}]}, "Use tools"),
+        ({"reasoning_effort": "low"}, "chat_template_kwargs"),
+        ({"web_search_options": {}}, "Leave it out"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}}, "Put the schema under"),
+    ],
+)
+def test_a_field_that_would_change_the_result_is_refused_with_a_remedy(fields, remedy):
+    with pytest.raises(InvalidRequest, match=remedy):
+        parse(ChatBody, ASK | fields)
+
+
+def test_hints_nulls_and_our_own_replies_are_accepted(tmp_path, model):
+    call = {"id": None, "index": 0, "type": None, "function": {"name": "clock", "arguments": ""}}
+    said = {"role": "assistant", "content": None, "refusal": None, "audio": None, "tool_calls": [call]}
+    bodies = [
+        ASK | {"prediction": {"type": "content", "content": "Hi"}, "prompt_cache_retention": "24h", "functions": []},
+        ASK | {"response_format": {"type": "json_schema", "json_schema": {"name": "anything"}}},
+        {"messages": [*ASK["messages"], said, {"role": "tool", "content": [{"type": "text", "text": "Noon"}]}]},
+    ]
+    replies = answer(tmp_path, model, "/v1/chat/completions", *(body | {"max_tokens": 1} for body in bodies))
+    assert [reply["status"] for reply in replies] == [200] * 3
+
+
+def test_a_top_p_of_zero_is_greedy(tmp_path, model):
+    bodies = [{"prompt": "Hi"} | each for each in ({"temperature": 0}, {"top_p": 0, "temperature": 2})]
+    greedy, zero = answer(tmp_path, model, "/v1/completions", *bodies)
+    assert greedy["choices"] == zero["choices"]
+
+
+@pytest.mark.parametrize("kind", ["bytes", "sentencepiece"])
+def test_offsets_index_the_returned_text(tmp_path, kind):
+    folder = tmp_path / "model"
+    random_model("llama", vocab_size=400).save_pretrained(folder)
+    save_sentencepiece(folder) if kind == "sentencepiece" else byte_tokenizer().save_pretrained(folder)
+    common = {"logprobs": 1, "max_tokens": 40, "ignore_eos": True, "logit_bias": {"1": 3}, "seed": 1}
+    prompts = ["You may  obtain é🙂 a copy", " the</s> License", [1, 200, 2, 30, 250, 90]]
+    bodies = [common | {"prompt": prompt, "echo": echo} for prompt in prompts for echo in (True, False)]
+    choices = [reply["choices"][0] for reply in answer(tmp_path, folder, "/v1/completions", *bodies)]
+    assert all(choice["text"].startswith(prompt) for choice, prompt in zip(choices[::2], prompts[:2], strict=False))
+    stop = choices[1]["text"][8:12]
+    (stopped,) = answer(tmp_path, folder, "/v1/completions", bodies[1] | {"stop": stop})[0]["choices"]
+    assert stopped["finish_reason"] == "stop" and max(stopped["logprobs"]["text_offset"]) == len(stopped["text"])
+    for choice in choices:
+        text, tokens, offsets = choice["text"], choice["logprobs"]["tokens"], choice["logprobs"]["text_offset"]
+        assert "<s>" in tokens and "<s>" not in text and offsets == sorted(offsets) and offsets[-1] <= len(text)
+        for token, offset in zip(tokens, offsets, strict=True):
+            # SentencePiece puts a space of its own before the first word. A stray byte spoils the bytes next to it.
+            shown = text[offset:].startswith((token, "\ufffd")) or (offset == 0 and text.startswith(token[1:]))
+            assert shown or token.startswith("bytes:") or token in ("<s>", "</s>", "<unk>", "<pad>"), (token, offset)
+
+
+def test_no_special_token_shows_in_a_reply_with_tools(tmp_path, model):
+    tools = {"tools": [{"type": "function", "function": {"name": "clock"}}], "parallel_tool_calls": True}
+    babble = ASK | tools | {"logit_bias": dict.fromkeys(["1", "259", "260", "261"], 6), "max_tokens": 60, "seed": 1}
+    forced = ASK | tools | {"tool_choice": {"type": "function", "function": {"name": "clock"}}}
+    bodies = [babble, babble | {"skip_special_tokens": False}, forced]
+    hidden, shown, call = (each["choices"][0] for each in answer(tmp_path, model, "/v1/chat/completions", *bodies))
+    for token in ("<s>", "<tool_call>", "</tool_call>", "<other>"):
+        assert token in shown["message"]["content"] and token not in hidden["message"]["content"]
+    assert call["message"]["tool_calls"][0]["function"] == {"name": "clock", "arguments": "{}"}
+
+
+def test_the_pooling_flag_overrules_the_model(tmp_path, model):
+    auto, mean, last = (
+        answer(tmp_path, model, "/v1/embeddings", {"input": "Hi"}, flags=["--pooling", pooling])[0]["data"]
+        for pooling in ("auto", "mean", "last")
+    )
+    assert auto == mean != last
+
+
+def test_a_fault_of_ours_is_a_500_with_a_logged_traceback_and_costs_one_line(tmp_path, model, monkeypatch, capfd):
+    monkeypatch.setattr(Tokenizer, "encode", lambda _, text, *__, **___: [5] * (1 // (text != "fault")))
+    failed, good = answer(tmp_path, model, "/v1/completions", {"prompt": "fault"}, {"prompt": "good"})
+    assert (failed["status"], failed["error"]["type"], good["status"]) == (500, "server_error", 200)
+    assert "ZeroDivisionError" in capfd.readouterr().err
