@@ -1,6 +1,7 @@
 """Real models, and tiny seeded ones of every family, with transformers as the judge."""
 
 import functools
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
-from kvferry.engine import SamplingParams
+from kvferry.engine import LLM, SamplingParams
 from support.tokenizers import byte_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,6 +95,18 @@ def tiny_chat_model(name):
     folder = shutil.copytree(tiny(name), Path(_folder.name, f"{name}-chat"))
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def edit_json(path, **changes):
+    """Makes the file if need be."""
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | changes))
+
+
+def quick_llm(model, **settings):
+    """It starts in little time, and has no tokenizer unless asked."""
+    quick = {"attention_backend": "reference", "kv_cache_size": "1MiB", "skip_tokenizer_init": True, "threads": 1}
+    return LLM(model, **quick | settings)
 
 
 @functools.lru_cache(maxsize=1)
