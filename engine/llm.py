@@ -37,8 +37,8 @@ from kvferry.engine.sampling.grammars import Grammars, expression
 from kvferry.engine.sampling.params import SamplingParams
 from kvferry.engine.settings import EngineSettings
 from kvferry.engine.text.detokenizer import Detokenizer
-from kvferry.engine.text.tokenizer import Tokenizer
 from kvferry.engine.text.messages import Message
+from kvferry.engine.text.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None

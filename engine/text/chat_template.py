@@ -206,8 +206,10 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
         calls = message.get("tool_calls", ())
         order = {call["id"]: number for number, call in enumerate(calls)}
         results.sort(key=lambda result: order.get(str(result.get("tool_call_id")), len(calls)))
-        turns = [{**(_turn("assistant", "") if n else message), "tool_calls": [call]} for n, call in enumerate(calls)]
-        pairs = itertools.zip_longest(turns or [message], results)
+        turns: list[Message] = [
+            {**(_turn("assistant", "") if n else message), "tool_calls": [call]} for n, call in enumerate(calls)
+        ]
+        pairs = itertools.zip_longest(turns if calls else [message], results)
         split += [each for pair in pairs for each in pair if each]
     return split
 

@@ -1,4 +1,4 @@
-"""The graph, with engines that are slow enough to be caught in mid-stream, and that certain prompts kill, hang or trip."""
+"""The graph, with engines that are slow enough to be caught in mid-stream, and that certain prompts break."""
 
 import os
 import signal
