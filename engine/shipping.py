@@ -58,11 +58,11 @@ class Shipping:
         blocks: dict[tuple[int, int], np.ndarray] = {}
         for unit, (group, number) in zip(units, numbers, strict=True):
             tokens = min(KEY_TOKENS, end - number * KEY_TOKENS)
-            if (unit.group, *unit.data.shape) != (group, shape.layers, 2, tokens, shape.kv_heads, shape.width):
+            data = unit.converted(shape.dtype).data
+            if (unit.group, *data.shape) != (group, shape.layers, 2, tokens, shape.kv_heads, shape.width):
                 raise BadUnit("A KV unit has another shape or layer group than was expected.")
             place, offset = divmod(number, layout.units_per_block)
             if (group, place) not in blocks:
                 blocks[group, place] = np.zeros((*shape.portable[:-1], shape.head_bytes), np.uint8)
-            data = unit.converted(shape.dtype).data.view(torch.uint8).numpy()
-            blocks[group, place][:, :, offset * KEY_TOKENS :][:, :, :tokens] = data
+            blocks[group, place][:, :, offset * KEY_TOKENS :][:, :, :tokens] = data.view(torch.uint8).numpy()
         return Parcel(start, end, blocks)

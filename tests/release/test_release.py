@@ -26,6 +26,13 @@ def recorded(name):
     return json.loads((RELEASE / f"{name}.json").read_text())
 
 
+def merged(defaults, given):
+    """As Helm lays a values file over a chart's defaults."""
+    if not (isinstance(defaults, dict) and isinstance(given, dict)):
+        return given
+    return defaults | {key: merged(defaults.get(key), value) for key, value in given.items()}
+
+
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     """On a copy of the release's disk tier, and with the key in the documented variable."""
@@ -73,7 +80,7 @@ def test_a_config_means_what_it_meant(name):
 @pytest.mark.parametrize("path", sorted((RELEASE / "chart-examples").iterdir()), ids=lambda path: path.name)
 def test_the_chart_takes_its_examples(path):
     chart = ROOT / "helm" / "kvferry"
-    values = yaml.safe_load((chart / "values.yaml").read_text()) | yaml.safe_load(path.read_text())
+    values = merged(yaml.safe_load((chart / "values.yaml").read_text()), yaml.safe_load(path.read_text()))
     jsonschema.validate(values, json.loads((chart / "values.schema.json").read_text()))
 
 
