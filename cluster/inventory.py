@@ -10,39 +10,34 @@ import ray
 
 from kvferry.cluster.config import PoolSettings
 from kvferry.engine.errors import ConfigError
-from kvferry.kernels.devices import gpu_problem, uses_neuron_cores, warn_of_unusable_gpu
+from kvferry.kernels.platform import Platform
+from kvferry.kernels.platforms import choose_platform
 
-NEURON_CORES = "neuron_cores"  # Ray finds them, and shows each actor its own in NEURON_RT_VISIBLE_CORES
 TOKEN_CPU = 0.001  # a bundle can't be empty
 
 logger = logging.getLogger(__name__)
 
 
-def default_device() -> str:
-    """What `device: auto` means on this cluster. Ray counts a GPU whether or not torch can use it."""
-    total, problem = ray.cluster_resources(), gpu_problem()
-    if total.get("GPU") and (not problem or _has_gpus_on_other_nodes()):
-        return "cuda"
-    if problem:
-        warn_of_unusable_gpu(problem)
-    return "neuron" if total.get(NEURON_CORES) else "cpu"
+def platform_for(pool: PoolSettings) -> Platform:
+    """`auto` is the cluster's affair: the node that builds the graph may have no GPU."""
+    return choose_platform(pool.engine.device, pool.engine.attention_backend, _is_in_cluster)
 
 
-def _has_gpus_on_other_nodes() -> bool:
-    """Only a replica there can tell whether those work."""
-    here = ray.get_runtime_context().get_node_id()
-    return any(node["Alive"] and node["NodeID"] != here and node["Resources"].get("GPU") for node in ray.nodes())
+def _is_in_cluster(platform: Platform) -> bool:
+    """Ray counts a device whether or not it can be used. Only a replica there can tell that of another node's."""
+    resource, here = platform.ray_resource, ray.get_runtime_context().get_node_id()
+    holders = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource)]
+    return any(node != here for node in holders) or (not platform.warns() and bool(holders))
 
 
-def rank_resources(pool: PoolSettings, device: str) -> dict[str, float]:
-    cores = float(uses_neuron_cores(device, pool.engine.attention_backend))
-    wanted = {"CPU": pool.num_cpus, "GPU": float(device == "cuda"), NEURON_CORES: cores, **pool.resources}
-    return {name: amount for name, amount in wanted.items() if amount}
+def rank_resources(pool: PoolSettings, platform: Platform) -> dict[str, float]:
+    device = {platform.ray_resource: 1.0} if platform.ray_resource else {}
+    return {name: amount for name, amount in {"CPU": pool.num_cpus, **device, **pool.resources}.items() if amount}
 
 
-def placement_options(pool: PoolSettings, device: str) -> dict[str, Any]:
+def placement_options(pool: PoolSettings, platform: Platform) -> dict[str, Any]:
     """A lone rank lives in its replica's process. Several are actors, placed with it and on one node if they fit."""
-    rank = rank_resources(pool, device)
+    rank = rank_resources(pool, platform)
     if pool.engine.in_one_process:
         total = {name: amount * pool.engine.tensor_parallel_size for name, amount in rank.items()}
         actor = {"num_cpus": total.pop("CPU", 0), "num_gpus": total.pop("GPU", 0), "resources": total}
@@ -62,11 +57,11 @@ def frontend_options(resources: Mapping[str, float]) -> dict[str, Any]:
     return {"ray_actor_options": {"num_cpus": 0, "resources": dict(resources)}, "max_replicas_per_node": 1}
 
 
-def check_resources(pools: Mapping[str, tuple[PoolSettings, str]]) -> None:
-    """Serve would wait for ever for resources that will never come. Each pool comes with its device."""
+def check_resources(pools: Mapping[str, tuple[PoolSettings, Platform]]) -> None:
+    """Serve would wait for ever for resources that will never come. Each pool comes with its platform."""
     total, starting = ray.cluster_resources(), Counter[str]()
-    for name, (pool, device) in pools.items():
-        for resource, amount in rank_resources(pool, device).items():
+    for name, (pool, platform) in pools.items():
+        for resource, amount in rank_resources(pool, platform).items():
             one = amount * pool.engine.tensor_parallel_size
             starting[resource] += one * pool.min_replicas  # type: ignore[assignment]
             needed, present = max(one, starting[resource]), total.get(resource, 0)
@@ -76,7 +71,7 @@ def check_resources(pools: Mapping[str, tuple[PoolSettings, str]]) -> None:
                 f"With pool '{name}' the application needs {needed:g} {resource}, but the Ray cluster has {present:g}."
             )
             if not can_add_nodes():
-                remedy = "Set device to cpu, lower" if resource in ("GPU", NEURON_CORES) else "Lower"
+                remedy = "Set device to cpu, lower" if resource == platform.ray_resource else "Lower"
                 raise ConfigError(f"{lack} {remedy} tensor_parallel_size or min_replicas, or add nodes.")
             logger.warning("%s Waiting for the autoscaler to add nodes.", lack)
 

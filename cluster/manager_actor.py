@@ -82,7 +82,7 @@ class ManagerActor:
             del self._manager.tiers[node], self._tiers_heard[node], self._tier_sizes[node]
 
     def view(self) -> ManagerView:
-        tables = {name: member.tables for name, member in self._manager.members.items()}
+        tables = {name: record.tables for name, record in self._manager.replicas.items()}
         return ManagerView(
             pid=os.getpid(),
             blocks={name: each.counts() for name, each in tables.items()},
@@ -118,7 +118,8 @@ class NamedActor:
         self._kind, self._arguments = kind, arguments
         self._actor: Any = None
 
-    def call(self, method: str, *arguments: Any) -> "Future[Any]":
+    def call(self, method: Callable[..., Any], *arguments: Any) -> "Future[Any]":
+        """`method` is one of the actor's class."""
         actor: Any = self._actor or ray.remote(self._kind).options(**self._options).remote(*self._arguments)
         self._actor = actor
         # Not Ray's own future: a caller's timeout would cancel that under Ray's feet.
@@ -131,11 +132,11 @@ class NamedActor:
             if isinstance(error, ActorDiedError):
                 self._actor = None
             elif isinstance(error, RayTaskError):  # callers carry on without an answer, which would hide this
-                logger.error("%s raised in %s: %s", method, self.name, error)
+                logger.error("%s raised in %s: %s", method.__name__, self.name, error)
             answer.set_exception(error)
 
         # In a fresh context: Ray would otherwise cancel the call along with the current request.
-        contextvars.Context().run(getattr(actor, method).remote, *arguments).future().add_done_callback(relay)
+        contextvars.Context().run(getattr(actor, method.__name__).remote, *arguments).future().add_done_callback(relay)
         return answer
 
 

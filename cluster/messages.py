@@ -1,25 +1,28 @@
 """What the ingress and the engine replicas say to each other."""
 
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
+from kvferry.engine.cache.messages import Handoff
 from kvferry.engine.request import Request, TokenEvent
 
 
-class Luggage(NamedTuple):
-    """A request's KV, waiting at the replica that it left."""
+class Phase(Enum):
+    """Why a request comes to a replica."""
 
-    address: str
-    request_id: str  # as that replica knew it
-    tokens: dict[int, int]  # computed, by choice
+    NEW = auto()  # it has not run yet
+    HANDED_OVER = auto()  # a prefill replica has computed its prompt
+    MIGRATING = auto()  # its replica is leaving
+    RESUMING = auto()  # its replica has failed
 
 
 class Submission(NamedTuple):
     channel: str  # where its events go
     request: Request
-    cause: Literal["new", "migration", "handover", "resume"] = "new"
-    luggage: Luggage | None = None
-    waited: float = 0.0  # seconds since it arrived, or since its last token
+    phase: Phase
+    handoffs: dict[int, Handoff]  # by choice
+    waited: float  # seconds since it arrived, or since its last token
 
 
 class Opened(NamedTuple):
@@ -38,11 +41,42 @@ class Moved(NamedTuple):
     """The request has stopped at this replica, and should go on at another."""
 
     request_id: str
-    cause: Literal["new", "migration", "handover"]  # new: it was still waiting
-    luggage: Luggage | None
+    phase: Phase
+    handoffs: dict[int, Handoff]
 
 
 Notice = Opened | TokenEvent | Closed | Moved
+
+
+# The calls of `kv_transfer/rpc.py`. Their fields travel as JSON.
+
+
+class GetStatus(NamedTuple):
+    """The answer is a `ReplicaStatus`."""
+
+
+class Retire(NamedTuple):
+    """Take no more requests, and fail the next health check."""
+
+
+class Abort(NamedTuple):
+    targets: list[tuple[str, int | None]]  # a request's id, and a choice or None for all
+
+
+class Move(NamedTuple):
+    request_ids: list[str]
+    only_waiting: bool
+
+
+class ReadUnits(NamedTuple):
+    epoch: int | None  # in which the blocks were pinned
+    units: list[tuple[int, str, int, int, int]]  # each a `Wanted`, with its key in hex
+
+
+class DiscardUnits(NamedTuple):
+    """A tier's copies of these are damaged."""
+
+    names: list[tuple[int, str]]
 
 
 @dataclass(frozen=True)
@@ -51,10 +85,10 @@ class ReplicaStatus:
     pool: str
     pid: int
     rank_pids: list[int]
-    address: str  # of its dock. It holds a secret: keep it from clients
+    address: str  # of its RPC server. It holds a secret: keep it from clients
     running: int
     waiting: int
-    seats: int  # max_num_seqs
+    max_num_seqs: int
     retiring: bool
     failure: str | None
     counters: dict[str, int]

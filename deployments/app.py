@@ -8,22 +8,22 @@ from ray.serve.config import RequestRouterConfig
 
 from kvferry.cluster.autoscaling import scaling_options
 from kvferry.cluster.config import AppSettings
-from kvferry.cluster.inventory import check_resources, default_device, frontend_options, placement_options
+from kvferry.cluster.inventory import check_resources, frontend_options, placement_options, platform_for
 from kvferry.cluster.manager_actor import ManagerSpec
 from kvferry.cluster.pinning import PinningRouter
-from kvferry.cluster.replica import ReplicaSpec
-from kvferry.deployments.blueprints import anchored, describe_model, pool_blueprints
+from kvferry.cluster.replica.replica import ReplicaSpec
+from kvferry.deployments.detokenizer import DetokenizerDeployment
 from kvferry.deployments.engine import EngineDeployment
 from kvferry.deployments.gateway import GatewaySpec
 from kvferry.deployments.ingress import IngressDeployment
 from kvferry.deployments.logs import log_to_stderr
-from kvferry.deployments.text import DetokenizerDeployment, TokenizerDeployment
+from kvferry.deployments.resolve import anchored, describe_model, resolve_pools
+from kvferry.deployments.tokenizer import TokenizerDeployment
 from kvferry.engine.environment import warn_of_mistyped_variables
 from kvferry.engine.errors import ConfigError
-from kvferry.engine.models.identity import model_identity
-from kvferry.engine.models.preflight import check_checkpoint
+from kvferry.engine.loading.identity import model_identity
+from kvferry.engine.loading.preflight import check_checkpoint
 from kvferry.engine.text.tokenizer import Tokenizer
-from kvferry.kernels.selection import devices_of
 
 # Above any prompt that the ingress lets in. Serve's own limit is 4 MiB.
 MESSAGE_ENV = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(512 << 20)}
@@ -38,27 +38,23 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     """Whatever can be checked without loading weights is checked here, so that a mistake gives one message."""
     log_to_stderr()
     warn_of_mistyped_variables()
-    devices = {
-        name: _device(pool.engine.device, pool.engine.attention_backend) for name, pool in settings.pools.items()
-    }
-    check_resources({name: (pool, devices[name]) for name, pool in settings.pools.items()})
+    platforms = {name: platform_for(pool) for name, pool in settings.pools.items()}
+    check_resources({name: (pool, platforms[name]) for name, pool in settings.pools.items()})
     local = anchored(settings)
-    blueprints = pool_blueprints(local, devices)
-    for blueprint in {
-        (each.settings.load_format, each.device == "openvino"): each for each in blueprints.values()
-    }.values():
-        check_checkpoint(blueprint)
-    identities = {name: model_identity(blueprint) for name, blueprint in blueprints.items()}
+    configs = resolve_pools(local, platforms)
+    for resolved in {each.settings.load_format: each for each in configs.values()}.values():
+        check_checkpoint(resolved)
+    identities = {name: model_identity(resolved) for name, resolved in configs.items()}
     if len(set(identities.values())) > 1 and any(pool.role != "both" for pool in settings.pools.values()):
         raise ConfigError(
             "The pools load different weights or differ in 8-bit KV, so one can't decode from another's blocks. "
             "Give them the same load_format, seed, quantization and kv_cache_dtype, or the role both."
         )
 
-    first = next(iter(blueprints.values()))
+    first = next(iter(configs.values()))
     first.generation.announce()
-    words = Tokenizer(first.source, settings.chat_template)
-    model, text = describe_model(settings, first, words, first.settings.max_model_len or first.spec.context)
+    vocabulary = Tokenizer(first.source, settings.chat_template)
+    model = describe_model(settings, first, vocabulary, first.settings.max_model_len or first.spec.context)
     # Its name changes with the cache's settings and the model, so an update never meets the old manager's state.
     digest = hashlib.sha256(repr((identities, settings.served_model_name, local.cache)).encode()).hexdigest()
     manager = ManagerSpec(f"cache-manager-{digest[:16]}", settings.cache.transfers)
@@ -66,7 +62,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     engines, router = {}, {"request_router_class": f"{PinningRouter.__module__}:{PinningRouter.__name__}"}
     for name, pool in settings.pools.items():
         spec = ReplicaSpec(
-            name, pool, blueprints[name], identities[name], manager, local.cache, min(identities.values()), model.limits
+            name, pool, configs[name], identities[name], manager, local.cache, min(identities.values()), model.limits
         )
         engines[name] = _deployment(
             engine_class,
@@ -74,24 +70,16 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
             request_router_config=RequestRouterConfig.model_validate(router),
             health_check_period_s=1,
             **scaling_options(pool),
-            **placement_options(pool, devices[name]),
+            **placement_options(pool, platforms[name]),
         ).bind(spec)
     front: dict[str, Any] = frontend_options(settings.frontend_resources) | {"num_replicas": settings.frontend_replicas}
-    tokenizer = _deployment(TokenizerDeployment, "Tokenizer", **front).bind(text)
-    detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", **front).bind(text, engines)
+    tokenizer = _deployment(TokenizerDeployment, "Tokenizer", **front).bind(model)
+    detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", **front).bind(model, engines)
     gateway = GatewaySpec(model, frozenset(identities.values()), manager)
     # gRPC holds a whole message before we can refuse it, by default up to 2 GiB. Replies share the limit.
     env = {"RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(min(max(4 * settings.limits.max_body_size, 64 << 20), 2**31 - 1))}
     ingress = _deployment(IngressDeployment, "Ingress", env, **front)
     return ingress.bind(gateway, tokenizer, detokenizer, engines)
-
-
-def _device(device: str, attention_backend: str) -> str:
-    """`auto` is the cluster's affair: the node that builds the graph may have no GPU."""
-    possible = devices_of(attention_backend)
-    if device != "auto" or len(possible) == 1:
-        return device if device != "auto" else possible.pop()
-    return found if (found := default_device()) in possible else "cpu"
 
 
 def _deployment(kind: type, name: str, env: dict[str, str] | None = None, **options: Any) -> serve.Deployment:

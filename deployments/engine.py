@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from ray import serve
 
 from kvferry.cluster.messages import Notice, ReplicaStatus, Submission
-from kvferry.cluster.replica import Replica, ReplicaSpec
+from kvferry.cluster.replica.replica import Replica, ReplicaSpec
 from kvferry.deployments.logs import log_to_stderr
 from kvferry.engine.errors import ConfigError
 
@@ -37,7 +37,7 @@ class EngineDeployment:
 
     async def submit(self, submission: Submission, *, replica: str) -> bool:
         if accepted := replica == self._replica.name and not (self._replica.failure or self._replica.retiring):
-            self._replica.traffic.submit(submission)
+            self._replica.requests.submit(submission)
         return accepted
 
     async def stream(self, channel: str, *, replica: str) -> AsyncIterator[list[Notice] | None]:
@@ -45,7 +45,7 @@ class EngineDeployment:
         if replica != self._replica.name:
             yield None
             return
-        async for notices in self._replica.traffic.stream(channel):
+        async for notices in self._replica.requests.stream(channel):
             yield notices
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

@@ -10,15 +10,20 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from kvferry.cluster import dock
 from kvferry.cluster.config import Role
-from kvferry.cluster.fleet import ANSWER_SECONDS, Fleet
-from kvferry.cluster.manager_actor import ManagerSpec, ManagerView
+from kvferry.cluster.directory import ANSWER_SECONDS, ReplicaDirectory
+from kvferry.cluster.kv_transfer import rpc
+from kvferry.cluster.manager_actor import ManagerActor, ManagerSpec, ManagerView
+from kvferry.cluster.messages import Retire
 from kvferry.cluster.tasks import spawn
 from kvferry.deployments.access import ApiKey
-from kvferry.deployments.dispatcher import Dispatcher
-from kvferry.deployments.monitoring.log_line import log_activity
-from kvferry.deployments.openai.api import Api, ServedModel
+from kvferry.deployments.dispatch.dispatcher import Dispatcher, Events
+from kvferry.deployments.dispatch.router import Router
+from kvferry.deployments.processing.model import ServedModel
+from kvferry.deployments.processing.processor import Processor
+from kvferry.deployments.processing.reply import Reply
+from kvferry.deployments.processing.request import InferenceRequest, Prompt
+from kvferry.deployments.processing.text import Encoded
 from kvferry.deployments.refusals import Unavailable
 from kvferry.engine.counters import Counters
 from kvferry.engine.errors import InvalidRequest
@@ -41,25 +46,49 @@ class Gateway:
         detokenizer: DeploymentHandle[Any],
         engines: Mapping[str, DeploymentHandle[Any]],
     ) -> None:
-        self.api, self.key, self._settings = Api(spec.model, self._ask_text), ApiKey(), spec.model.settings
-        self._tokenizer, self._detokenizer = tokenizer, detokenizer
-        self._fleet = Fleet(self._settings.pools, engines, spec.manager.connect())
-        self.dispatcher = Dispatcher(self._fleet, detokenizer, set(spec.identities), self._settings)
+        self.model, self.key, self._settings = spec.model, ApiKey(), spec.model.settings
+        self._processor, self._tokenizer, self._detokenizer = Processor(spec.model), tokenizer, detokenizer
+        self.directory = ReplicaDirectory(self._settings.pools, engines, spec.manager.connect())
+        router = Router(self.directory, detokenizer, spec.identities, self._settings.replica_wait_s)
+        self.dispatcher = Dispatcher(router, self._settings.limits)
         self._manager_pid: int | None = None
-        self._chores = [spawn(self.dispatcher.watch()), spawn(log_activity(self.cluster))]
         self.key.warn_if_exposed()
+
+    async def generate(self, request: InferenceRequest) -> tuple[Reply, Events]:
+        """Start a request. Pass each event to `Reply.read`. Closing the events aborts what is unfinished."""
+        self._processor.check(request)
+        encoded = Encoded([prompt for prompt in request.prompts if isinstance(prompt, list)])
+        if request.needs_tokenizer:
+            encoded = await self._ask(self._tokenizer.encode, request)
+        reply = self._processor.prepare(request, encoded)
+        return reply, await self.dispatcher.start(reply.requests)
+
+    async def tokenize(self, model: str | None, prompt: Prompt, add_special_tokens: bool) -> list[int]:
+        self.model.check_name(model)
+        request = InferenceRequest([prompt], add_special_tokens=add_special_tokens)
+        encoded: Encoded = await self._ask(self._tokenizer.encode, request)
+        return encoded.prompts[0]
+
+    async def detokenize(self, model: str | None, tokens: list[int]) -> str:
+        self.model.check_name(model)
+        if len(tokens) > self.model.limits.max_model_len:
+            raise self.model.limits.too_long(len(tokens), 0)
+        self.model.limits.check_ids(tokens, "tokens")
+        return str(await self._ask(self._detokenizer.decode, tokens))
 
     async def problems(self) -> list[str]:
         """What keeps a request from being served, or from queueing at a pool that is scaled to zero."""
         calls = {
             "tokenizer": self._tokenizer.ping.remote(),
             "detokenizer": self._detokenizer.ping.remote(),
-            "cache manager": asyncio.wrap_future(self._fleet.manager.call("forget", [])),
+            "cache manager": asyncio.wrap_future(self.directory.manager.call(ManagerActor.forget, [])),
         }
-        answered, _ = await asyncio.gather(asyncio.gather(*map(_answers, calls.values())), spawn(self._fleet.refresh()))
+        answered, _ = await asyncio.gather(
+            asyncio.gather(*map(_answers, calls.values())), spawn(self.directory.refresh())
+        )
         problems = [f"The {name} doesn't answer." for name, ok in zip(calls, answered, strict=True) if not ok]
-        up = {member.status.pool for member in self._fleet.serving}
-        failed = {member.status.pool for member in self._fleet.members.values() if member.status.failure}
+        up = {replica.status.pool for replica in self.directory.serving}
+        failed = {replica.status.pool for replica in self.directory.replicas.values() if replica.status.failure}
         stages: tuple[Role, ...] = ("prefill", "decode")
         for stage in stages:
             pools = {name: pool for name, pool in self._settings.pools.items() if pool.does(stage)}
@@ -70,63 +99,58 @@ class Gateway:
     async def cluster(self) -> dict[str, Any]:
         """`blocks` is null for a replica that the cache manager can't tell of."""
         view = ManagerView(self._manager_pid or 0, {}, {}, {})
-        await asyncio.shield(spawn(self._fleet.refresh()))
+        await asyncio.shield(spawn(self.directory.refresh()))
         with suppress(RayError, TimeoutError):
             async with asyncio.timeout(1):
-                view = await asyncio.wrap_future(self._fleet.manager.call("view"))
+                view = await asyncio.wrap_future(self.directory.manager.call(ManagerActor.view))
         self._manager_pid = view.pid
         replicas = [
             {
                 "id": name,
-                "pool": member.status.pool,
-                "pid": member.status.pid,
-                "rank_pids": member.status.rank_pids,
-                "state": "failed" if member.status.failure else "draining" if member.is_leaving else "serving",
-                "running": member.status.running,
-                "waiting": member.status.waiting,
+                "pool": replica.status.pool,
+                "pid": replica.status.pid,
+                "rank_pids": replica.status.rank_pids,
+                "state": "failed" if replica.status.failure else "draining" if replica.is_leaving else "serving",
+                "running": replica.status.running,
+                "waiting": replica.status.waiting,
                 "swapped": view.swapped.get(name, (0, 0))[0],
                 "swap_blocks": view.swapped.get(name, (0, 0))[1],
                 "blocks": view.blocks[name]._asdict() if name in view.blocks else None,
             }
-            for name, member in self._fleet.members.items()
+            for name, replica in self.directory.replicas.items()
         ]
-        gpus = {gpu["uuid"]: gpu for member in self._fleet.members.values() for gpu in member.status.gpus}
+        gpus = {gpu["uuid"]: gpu for replica in self.directory.replicas.values() for gpu in replica.status.gpus}
         shown = {"role", "overflow", "min_replicas", "max_replicas"}
         return {
-            "model": self.api.model.name,
+            "model": self.model.name,
             "pools": {name: pool.model_dump(include=shown) for name, pool in self._settings.pools.items()},
             "queued": self.dispatcher.queued,
             "replicas": replicas,
             "gpus": list(gpus.values()),
             "cache_manager": {"pid": view.pid or None},
             "tiers": [{"node": node} | sizes for node, sizes in view.tiers.items()],
-            "counters": {field.name: 0 for field in fields(Counters)} | self._fleet.counters(),
+            "counters": {field.name: 0 for field in fields(Counters)} | self.directory.counters(),
         }
 
-    async def drain(self, replica: str) -> bool:
+    async def drain(self, name: str) -> bool:
         """False if there is no such replica."""
-        await asyncio.shield(spawn(self._fleet.refresh()))
-        if (member := self._fleet.members.get(replica)) is None:
+        await asyncio.shield(spawn(self.directory.refresh()))
+        if (replica := self.directory.replicas.get(name)) is None:
             return False
-        await dock.tell(member.status.address, "retire")
-        await asyncio.shield(spawn(self._fleet.refresh()))
-        self.dispatcher.rebalance()
+        await rpc.tell(replica.status.address, Retire())
+        await asyncio.shield(spawn(self.directory.refresh()))
+        self.dispatcher.router.rebalance()
         return True
 
-    def close(self) -> None:
-        for chore in self._chores:
-            chore.cancel()
-
-    async def _ask_text(self, method: str, *arguments: Any) -> Any:
+    async def _ask(self, method: DeploymentHandle[Any], argument: Any) -> Any:
         """These calls change nothing, so one that a dying replica took with it is simply made again."""
-        deployment = self._detokenizer if method in ("decode", "echo") else self._tokenizer
         for attempt in range(TEXT_ATTEMPTS):
             try:
                 with self.dispatcher.queueing(1):
                     async with asyncio.timeout(self._settings.replica_wait_s):
-                        answer = await deployment.call.remote(method, *arguments)
+                        answer = await method.remote(argument)
             except RayTaskError as error:  # it is alive, and would fail again
-                raise RuntimeError(f"The {method} call failed.") from error
+                raise RuntimeError("The tokenizer or detokenizer raised an error.") from error
             except (RayError, RayServeException):
                 await asyncio.sleep(0.2 * 2**attempt)
             except TimeoutError:

@@ -1,4 +1,4 @@
-"""The Ingress deployment."""
+"""The Ingress deployment: the protocols, in front of one gateway."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,10 +7,16 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from kvferry.cluster.tasks import spawn
 from kvferry.deployments.gateway import Gateway, GatewaySpec
-from kvferry.deployments.grpc.service import GrpcMethods
 from kvferry.deployments.logs import log_to_stderr
-from kvferry.deployments.openai.routes import create_app
+from kvferry.deployments.monitoring import routes as monitoring
+from kvferry.deployments.monitoring.log_line import log_activity
+from kvferry.deployments.protocols.grpc.methods import GrpcMethods
+from kvferry.deployments.protocols.http import create_app
+from kvferry.deployments.protocols.openai import routes as openai
+
+ROUTES = (openai.add_routes, monitoring.add_routes)
 
 
 @serve.ingress()
@@ -24,9 +30,11 @@ class IngressDeployment(GrpcMethods):
     ) -> None:
         log_to_stderr()
         self.gateway = Gateway(spec, tokenizer, detokenizer, engines)
+        self._tasks = [spawn(self.gateway.dispatcher.watch()), spawn(log_activity(self.gateway.cluster))]
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return create_app(self.gateway)
+        return create_app(self.gateway, ROUTES)
 
     async def __del__(self) -> None:
-        self.gateway.close()
+        for task in self._tasks:
+            task.cancel()

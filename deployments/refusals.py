@@ -1,10 +1,12 @@
-"""Why a request gets no reply, in OpenAI's error shape and never with a traceback. Every protocol starts from this."""
+"""Why a request gets no reply, never with a traceback. Each protocol writes this in its own form."""
 
 import logging
-from typing import Any
+from typing import NamedTuple
 
+from kvferry.cluster.config import LimitSettings
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.request import TokenEvent
+from kvferry.engine.sizes import format_size
 
 STATUS_OF_CODE = {"invalid_api_key": 401, "model_not_found": 404, "replica_not_found": 404, "request_too_large": 413}
 
@@ -19,21 +21,33 @@ class Unavailable(Exception):
         self.status, self.code = status, code
 
 
+class Refusal(NamedTuple):
+    status: int  # of HTTP
+    message: str
+    code: str
+    param: str | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> "Refusal":
+        if isinstance(error, InvalidRequest):
+            return cls(STATUS_OF_CODE.get(error.code, 400), str(error), error.code, error.param)
+        if isinstance(error, Unavailable):
+            return cls(error.status, str(error), error.code)
+        logger.error("A request failed.", exc_info=error)
+        return cls(500, "The server failed. See its log.", "internal_error")
+
+
 def error_of(event: TokenEvent) -> Exception:
     """Why an event has the finish reason `error`."""
     message = event.error or ""
     return Unavailable(message, 500, "internal_error") if event.internal_error else InvalidRequest(message)
 
 
-def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The HTTP status and the body."""
-    param = None
-    if isinstance(error, InvalidRequest):
-        message, status, code, param = str(error), STATUS_OF_CODE.get(error.code, 400), error.code, error.param
-    elif isinstance(error, Unavailable):
-        message, status, code = str(error), error.status, error.code
-    else:
-        logger.error("A request failed.", exc_info=error)
-        message, status, code = "The server failed. See its log.", 500, "internal_error"
-    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+def over_limit(what: str, key: str, limits: LimitSettings, param: str | None = None) -> InvalidRequest:
+    limit = getattr(limits, key)
+    return InvalidRequest(
+        f"{what}, above this server's limit of {format_size(limit) if key.endswith('_size') else f'{limit:,}'}. "
+        f"Ask for less, or raise limits.{key}.",
+        param,
+        "request_too_large" if key == "max_body_size" else "limit_exceeded",
+    )

@@ -4,8 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvferry.engine.errors import ConfigError, InvalidRequest
 from kvferry.engine.outputs import CompletionOutput, Logprob, RequestOutput
-from kvferry.engine.sampling.constraints import StructuredOutputsParams
-from kvferry.engine.sampling.params import SamplingParams
+from kvferry.engine.params import SamplingParams, StructuredOutputsParams
 from kvferry.engine.settings import EngineSettings
 
 if TYPE_CHECKING:

@@ -4,16 +4,18 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
-from kvferry.engine.cache.lease import Lease
 from kvferry.engine.cache.manager import CacheManager
-from kvferry.engine.cache.messages import Fetch, Grant, Home, Report, Wanted
+from kvferry.engine.cache.messages import Fetch, Grant, Handoff, Home, Report, Wanted
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.execution.executor import Executor
+from kvferry.engine.execution.runner import Runner
 from kvferry.engine.execution.sizing import size_cache
-from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.kv_codec import KVCodec
+from kvferry.engine.lease import Lease
+from kvferry.engine.loading.resolved import ResolvedConfig
+from kvferry.engine.models.shard import Shard
 from kvferry.engine.request import TokenEvent
 from kvferry.engine.scheduler import Scheduler, Step
-from kvferry.engine.shipping import Shipping
 from kvferry.kernels.portable import Unit
 
 
@@ -46,10 +48,10 @@ class Engine:
     """One thread at a time may use it."""
 
     def __init__(
-        self, scheduler: Scheduler, executor: Executor, link: Link, shipping: Shipping, max_model_len: int
+        self, scheduler: Scheduler, executor: Executor, link: Link, codec: KVCodec, max_model_len: int
     ) -> None:
-        self.scheduler, self.executor, self.shipping, self.max_model_len = scheduler, executor, shipping, max_model_len
-        self._link = link
+        self.scheduler, self.executor, self.codec, self.max_model_len = scheduler, executor, codec, max_model_len
+        self.link = link
         self._answer: Future[Grant | None] | None = None
         self.overlaps = False  # a step is started before the last one's tokens are known
         self._in_flight: Step | None = None
@@ -67,24 +69,20 @@ class Engine:
         """Take the manager's answer if it has come, and send the next report if one is due."""
         self._receive()
         if report := self.scheduler.report(now):
-            self._answer = self._link.send(report)
+            self._answer = self.link.send(report)
             self._receive()
 
-    def lend(self, epoch: int, wanted: list[Wanted]) -> list[Unit]:
+    def export_pinned(self, epoch: int, wanted: list[Wanted]) -> list[Unit]:
         """Export blocks that the manager has pinned for another replica. Nothing if the pins are void."""
-        return self.shipping.export(wanted) if epoch == self.scheduler.lease.epoch else []
+        return self.codec.export(wanted) if epoch == self.scheduler.lease.epoch else []
 
-    def move_out(self, request_id: str) -> dict[int, tuple[int, list[Unit]]]:
-        """End a request here. Returns, for each choice that has KV to take along, how many tokens and the units."""
+    def hand_off(self, request_id: str) -> dict[int, Handoff]:
+        """End a request here, and keep its KV for the replica where it goes on."""
         if step := self.scheduler.plan(copies_only=True):  # its blocks may not have been swapped in yet
             self._run(step)
-        luggage = {
-            sequence.choice: (sequence.computed, self.shipping.export_sequence(sequence))
-            for sequence in self.scheduler.sequences(request_id)
-            if sequence.id in self.scheduler.running and sequence.computed and not sequence.is_gathering
-        }
-        self.scheduler.abort(request_id)
-        return luggage
+        handoffs = self.scheduler.hand_off(request_id)
+        self.exchange()
+        return handoffs
 
     def _run(self, step: Step) -> list[TokenEvent]:
         try:
@@ -113,24 +111,26 @@ class Engine:
         if self.scheduler.receive(grant) and grant:
             if grant.spills:
                 self.scheduler.counters.spilled_blocks += len({each.block for each in grant.spills})
-                self._link.spill(self.shipping.export(grant.spills))
+                self.link.spill(self.codec.export(grant.spills))
             for fetch in grant.fetches:
-                self._link.fetch(fetch)
+                self.link.fetch(fetch)
 
 
-def start_engine(blueprint: Blueprint, executor: Executor, link: Link, name: str, identity: bytes) -> Engine:
+def start_engine(resolved: ResolvedConfig, executor: Executor, link: Link, name: str, identity: bytes) -> Engine:
     """Size and allocate the cache on ranks that have loaded their weights."""
-    traits, *others = executor.call("traits")
+    traits, *others = executor.call(Runner.traits)
     if any(other != traits for other in others):
         raise ConfigError("The ranks' GPUs have settled on different dtypes. Set dtype, or use GPUs of one kind.")
-    settings, blueprint = blueprint.settings, replace(blueprint, dtype=traits.dtype, kv_dtype=traits.kv_dtype)
-    layout, max_model_len = size_cache(blueprint, min(executor.call("kv_memory")))
-    executor.call("allocate", layout, max_model_len)
-    shape = replace(blueprint.kv_shape(blueprint.shards[0]), kv_heads=blueprint.spec.kv_heads)
+    settings, resolved = resolved.settings, replace(resolved, dtype=traits.dtype, kv_dtype=traits.kv_dtype)
+    layout, max_model_len = size_cache(resolved, min(executor.call(Runner.kv_memory)))
+    executor.call(Runner.allocate, layout, max_model_len)
+    shape = resolved.kv_shape(Shard())
     lease = Lease(name, layout, Home(link.address, link.node, shape.block_bytes // layout.units_per_block))
     keys_from = identity if settings.enable_prefix_caching else None
     scheduler = Scheduler(lease, settings.max_num_seqs, keys_from, settings.speculative_tokens)
-    shipping = Shipping(executor, layout, shape, [shard.own.kv_heads for shard in blueprint.shards], identity)
-    engine = Engine(scheduler, executor, link, shipping, max_model_len)
-    engine.overlaps = traits.overlaps and not settings.speculative_tokens  # a guess needs the last step's token
+    codec = KVCodec(
+        executor, layout, shape, [shard.kv_heads(shape.kv_heads).own for shard in resolved.shards], identity
+    )
+    engine = Engine(scheduler, executor, link, codec, max_model_len)
+    engine.overlaps = traits.overlaps and not settings.speculative_tokens  # a draft needs the last step's token
     return engine

@@ -21,9 +21,9 @@ from kvferry.engine.environment import warn_of_mistyped_variables
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.execution.spawned import SpawnedRanks
 from kvferry.engine.execution.threaded import in_process
-from kvferry.engine.models.blueprint import Blueprint
-from kvferry.engine.models.embedding import EmbeddingConfig, read_embedding_config
-from kvferry.engine.models.preflight import check_checkpoint
+from kvferry.engine.loading.embedding import EmbeddingConfig, read_embedding_config
+from kvferry.engine.loading.preflight import check_checkpoint
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.outputs import (
     CompletionOutput,
     EmbeddingOutput,
@@ -31,10 +31,10 @@ from kvferry.engine.outputs import (
     RequestMetrics,
     RequestOutput,
 )
+from kvferry.engine.params import SamplingParams
 from kvferry.engine.request import Pooling, Request, TokenEvent
 from kvferry.engine.sampling.grammar_check import GrammarCheck
 from kvferry.engine.sampling.grammars import Grammars, expression
-from kvferry.engine.sampling.params import SamplingParams
 from kvferry.engine.settings import EngineSettings
 from kvferry.engine.text.detokenizer import Detokenizer
 from kvferry.engine.text.messages import Message
@@ -49,17 +49,17 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], *, skip_tokenizer_init: bool = False, **settings: Any) -> None:
         warn_of_mistyped_variables()
-        blueprint = self.blueprint = Blueprint.of(os.fspath(model), EngineSettings.parse(settings))
-        check_checkpoint(blueprint)
-        self.tokenizer = None if skip_tokenizer_init else Tokenizer(blueprint.source)
-        executor = in_process(blueprint) if blueprint.settings.in_one_process else SpawnedRanks(blueprint)
+        resolved = self.resolved = ResolvedConfig.of(os.fspath(model), EngineSettings.parse(settings))
+        check_checkpoint(resolved)
+        self.tokenizer = None if skip_tokenizer_init else Tokenizer(resolved.source)
+        executor = in_process(resolved) if resolved.settings.in_one_process else SpawnedRanks(resolved)
         self.cache_manager = CacheManager()
         # The cache is private to this object, so its keys need not name the model.
-        self.engine = start_engine(blueprint, executor, local_link(self.cache_manager), "local", identity=bytes(32))
+        self.engine = start_engine(resolved, executor, local_link(self.cache_manager), "local", identity=bytes(32))
         eos_ids = self.tokenizer.eos_ids if self.tokenizer else frozenset()
-        self.limits = blueprint.limits(self.engine.max_model_len, eos_ids)
-        blueprint.generation.announce()
-        self._seeds = random.Random(blueprint.settings.seed)
+        self.limits = resolved.limits(self.engine.max_model_len, eos_ids)
+        resolved.generation.announce()
+        self._seeds = random.Random(resolved.settings.seed)
         self._ids = itertools.count()
         self._lock = threading.Lock()
 
@@ -138,7 +138,7 @@ class LLM:
             try:
                 while True:
                     for request in itertools.islice(pending, max(0, scheduler.max_num_seqs - len(scheduler.waiting))):
-                        scheduler.add(request, self._grammars.guides(request) if request.grammar else None)
+                        scheduler.add(request, self._grammars.matchers(request) if request.grammar else None)
                         if detokenizer:
                             detokenizer.open(request)
                     if scheduler.is_idle:
@@ -166,7 +166,7 @@ class LLM:
 
     @cached_property
     def _embedding(self) -> EmbeddingConfig:
-        return read_embedding_config(self.blueprint.source)
+        return read_embedding_config(self.resolved.source)
 
     def _for_embedding(self, prompt: Prompt) -> Prompt:
         given = {"prompt": prompt} if isinstance(prompt, str) else prompt
@@ -178,7 +178,7 @@ class LLM:
     @cached_property
     def _grammars(self) -> Grammars:
         self._need_tokenizer()
-        return Grammars.of(self.blueprint.source, self.limits)
+        return Grammars.of(self.resolved.source, self.limits)
 
     @cached_property
     def _check_grammar(self) -> GrammarCheck:

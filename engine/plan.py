@@ -9,20 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvferry.engine.cache.messages import Copy
+from kvferry.engine.params import SamplingParams
 from kvferry.engine.request import TokenLogprobs
-from kvferry.engine.sampling.params import SamplingParams
 
 
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. The batch's rows are all chunks' tokens, in order."""
 
     start: int
-    token_ids: list[int]  # ~n stands for the token of the last step's nth pick, which isn't known yet
+    token_ids: list[int]  # ~n stands for the token of the last step's nth sampling, which isn't known yet
     tables: list["array[int]"]
 
 
-class Pick(NamedTuple):
-    """A token to sample from one row."""
+class SamplingMetadata(NamedTuple):
+    """How to sample one token from one row."""
 
     row: int
     params: SamplingParams
@@ -50,12 +50,12 @@ class Sample(NamedTuple):
 class Plan:
     copies: list[Copy]
     chunks: list[Chunk] = field(default_factory=list)
-    picks: list[Pick] = field(default_factory=list)
+    samplings: list[SamplingMetadata] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     pools: list[slice] = field(default_factory=list)  # rows whose hidden states are to be summed
 
 
 class Outcome(NamedTuple):
-    samples: list[Sample]  # one for each pick
+    samples: list[Sample]  # one for each sampling
     scores: list[TokenLogprobs]  # one for each score
     sums: Sequence[NDArray[np.float64]] = ()  # one for each pool

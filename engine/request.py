@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from kvferry.engine.errors import InvalidRequest
-from kvferry.engine.sampling.params import SamplingParams
+from kvferry.engine.params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]
 Pooling = Literal["mean", "last"]
@@ -30,6 +30,7 @@ class Request:
     choices: dict[int, list[int]]  # each unfinished choice's tokens so far
     cache_salt: str | None = None
     alone: bool = False  # it may have crashed replicas, so it shares no batch until it has yielded a token
+    prefetch: bool = False  # it has no real tokens, and only brings a prefix into the cache
     grammar: str | None = None  # in llguidance's Lark
     shown_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser to find
     embedding: Embedding | None = None  # it asks for one, and for no tokens

@@ -8,27 +8,27 @@ from typing import NamedTuple
 import numpy as np
 
 from kvferry.engine.cache.keys import KEY_TOKENS, PrefixKeys
-from kvferry.engine.cache.lease import Lease
-from kvferry.engine.cache.messages import Grant, Parcel, Report
+from kvferry.engine.cache.messages import Fetch, Grant, Handoff, ReceivedKV, Report
 from kvferry.engine.counters import Counters
-from kvferry.engine.plan import Chunk, Outcome, Pick, Plan, Sample, Score
+from kvferry.engine.lease import Lease
+from kvferry.engine.params import SamplingParams
+from kvferry.engine.plan import Chunk, Outcome, Plan, Sample, SamplingMetadata, Score
 from kvferry.engine.request import Request, TokenEvent, TokenLogprobs
-from kvferry.engine.sampling.grammars import Guide
-from kvferry.engine.sampling.params import SamplingParams
-from kvferry.engine.sequence import Sequence
+from kvferry.engine.sampling.grammars import GrammarMatcher
+from kvferry.engine.sequence import Sequence, Status
 
 
 class Entry(NamedTuple):
     """A sequence's part in a step."""
 
     sequence: Sequence
-    stint: int
+    version: int
     start: int
     end: int
-    picks: slice
+    samplings: slice
     scores: slice
     pools: slice
-    guesses: list[int]  # the tokens from `end` on, each with a row and a pick after the sequence's own
+    drafts: list[int]  # the tokens from `end` on, each with a row and a sampling after the sequence's own
 
 
 @dataclass
@@ -50,6 +50,7 @@ class Scheduler:
         self.waiting: dict[int, Sequence] = {}
         self.running: dict[int, Sequence] = {}
         self._by_request: dict[str, dict[int, Sequence]] = {}
+        self._handed_off: dict[str, list[Sequence]] = {}
         self._identity = identity
         self._ids = itertools.count()
 
@@ -60,65 +61,92 @@ class Scheduler:
     @property
     def queue_depth(self) -> int:
         """Sequences that wait for admission, or for a share of the token budget. Any thread may read it."""
-        return len(self.waiting) + sum(sequence.stepless for sequence in list(self.running.values()))
+        return len(self.waiting) + sum(each.status is Status.ADMITTED for each in list(self.running.values()))
 
     @property
     def utilization(self) -> float:
-        """The larger of the shares of seats and of blocks in use. Any thread may read it."""
+        """The larger of the shares of `max_num_seqs` and of the blocks that are in use. Any thread may read it."""
         running, layout = list(self.running.values()), self.lease.layout
         blocks = sum(layout.peak_blocks(len(sequence.tokens)) for sequence in running)
         return min(1.0, max(len(running) / self.max_num_seqs, blocks / layout.num_blocks))
 
-    def add(self, request: Request, guides: Mapping[int, Guide] | None = None, cache: bool = True) -> None:
+    def add(
+        self,
+        request: Request,
+        matchers: Mapping[int, GrammarMatcher] | None = None,
+        handoffs: Mapping[int, Handoff] | None = None,
+        cache: bool = True,
+    ) -> None:
         """Choices that have no tokens yet wait as one sequence, so that the prompt is computed once.
 
-        A request with a grammar comes with a guide for each choice.
+        A request with a grammar comes with a matcher for each choice.
         """
-        assert (guides is None) == (request.grammar is None)
+        assert (matchers is None) == (request.grammar is None)
         fresh = [choice for choice, generated in request.choices.items() if not generated]
         for choice, generated in request.choices.items():
             if generated or choice == fresh[0]:
                 sequence = self._new_sequence(request, choice, request.prompt + generated)
                 sequence.keys = sequence.keys if cache else None
-                sequence.guide = guides[choice] if guides else None
-                sequence.pooled = (
-                    len(request.prompt) - 1 if request.embedding and request.embedding.pooling == "last" else 0
-                )
+                sequence.matcher = matchers[choice] if matchers else None
+                sequence.handoff = handoffs.get(choice) if handoffs else None
+                if request.embedding and request.embedding.pooling == "last":
+                    sequence.pooled = len(request.prompt) - 1
                 self.waiting[sequence.id] = sequence
                 if not generated:
                     sequence.followers = fresh[1:]
                     sequence.scores = None if request.params.prompt_logprobs is None else []
+        if handoffs:  # streams that are under way go before new requests, in the order in which they came
+            self.waiting = dict(sorted(self.waiting.items(), key=lambda item: not _is_under_way(item[1])))
 
-    def warm(self, keys: list[bytes]) -> None:
+    def prefetch(self, keys: list[bytes]) -> None:
         """Bring a prefix into the cache from wherever it lies. It is never computed: we have only its keys."""
-        placeholder = [0] * (len(keys) * KEY_TOKENS + 1)
-        request = Request(f"warm-{keys[-1].hex()}", placeholder, SamplingParams(max_tokens=0), frozenset(), {0: []})
+        placeholder, params = [0] * (len(keys) * KEY_TOKENS + 1), SamplingParams(max_tokens=0)
+        request = Request(f"prefetch-{keys[-1].hex()}", placeholder, params, frozenset(), {0: []}, prefetch=True)
         sequence = self._new_sequence(request, 0, placeholder)
         assert sequence.keys, "only a prefix cache can be warmed"
         sequence.keys.assume(keys)
-        sequence.warming, sequence.cached_tokens = True, 0
+        sequence.cached_tokens = 0
         self.waiting[sequence.id] = sequence
 
     def sequences(self, request_id: str) -> list[Sequence]:
         return list(self._by_request.get(request_id, {}).values())
 
-    def deliver(self, sequence_id: int, parcel: Parcel | None, bytes_per_second: float = 0.0) -> None:
-        """End a sequence's fetch. With no parcel it computes the tokens."""
-        sequence = self.waiting.get(sequence_id)
-        if sequence and sequence.fetching:
-            sequence.fetching, sequence.parcel = False, parcel
+    def holds(self, request_id: str) -> bool:
+        """Whether the request has sequences here, or blocks that wait for another replica."""
+        return request_id in self._by_request or request_id in self._handed_off
+
+    def deliver(self, order: Fetch, received: ReceivedKV | None, bytes_per_second: float = 0.0) -> None:
+        """End a fetch. If it has brought nothing, the sequence computes the tokens."""
+        sequence = self.waiting.get(order.sequence)
+        if sequence and sequence.fetch is order:
+            sequence.status, sequence.fetch, sequence.received = Status.FETCHED, None, received
             self.lease.fetched(sequence, bytes_per_second)
             self.waiting = {sequence.id: sequence} | self.waiting  # others may be waiting for its prefix
+
+    def hand_off(self, request_id: str) -> dict[int, Handoff]:
+        """End a request here. Returns where each choice's KV can be fetched. `abort` lets go of that."""
+        handoffs = {}
+        for sequence in self.sequences(request_id):
+            has_kv = sequence.id in self.running and sequence.computed and not sequence.is_gathering
+            kept = self.lease.hand_off(sequence) if has_kv else None
+            self._remove(sequence, release=not kept)
+            if kept:
+                self._handed_off.setdefault(request_id, []).append(sequence)
+            if handoff := kept or sequence.handoff:  # one that has yet to be fetched is passed on
+                handoffs[sequence.choice] = handoff
+        return handoffs
 
     def abort(self, request_id: str, choice: int | None = None) -> None:
         """End a request, or one choice that has had a token. One that has ended already is ignored."""
         for sequence in self.sequences(request_id):
             if choice is None or (choice == sequence.choice and not sequence.followers):
                 self._remove(sequence)
+        for sequence in self._handed_off.pop(request_id, ()) if choice is None else ():
+            self.lease.release(sequence)
 
     def report(self, now: bool = False) -> Report | None:
         room = max(0, self.max_num_seqs - len(self.running))
-        ready = (sequence for sequence in self.waiting.values() if not sequence.fetching)
+        ready = (sequence for sequence in self.waiting.values() if sequence.status is not Status.FETCHING)
         return self.lease.report(self.running.values(), list(itertools.islice(ready, room)), now)
 
     def receive(self, grant: Grant | None) -> bool:
@@ -126,20 +154,20 @@ class Scheduler:
         if grant is None:
             self.lease.lose_touch()
             for sequence in self.waiting.values():  # their sources are no longer pinned
-                if sequence.fetch_is_pinned:
-                    sequence.fetching, sequence.parcel = False, None
+                if sequence.status is not Status.WAITING:
+                    sequence.status, sequence.fetch, sequence.received = Status.FETCHED, None, None
         if grant is None or not self.lease.accept(grant):
             return False
         for fetch in grant.fetches:
             if fetcher := self.waiting.get(fetch.sequence):
-                fetcher.fetching, fetcher.may_fetch, fetcher.fetch_is_pinned = True, False, True
+                fetcher.status, fetcher.fetch, fetcher.handoff = Status.FETCHING, fetch, None
         for admission in grant.admissions:
             if admission.sequence not in self.waiting:
                 continue  # aborted meanwhile: its release is on the way
             sequence = self.waiting.pop(admission.sequence)
             self.counters.recomputed_tokens += max(0, sequence.computed - admission.computed)
             self.lease.settle(sequence, admission)
-            self.running[sequence.id] = sequence
+            self.running[sequence.id], sequence.status = sequence, Status.ADMITTED
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = min(admission.computed, len(sequence.request.prompt))
                 self.counters.cached_tokens += sequence.cached_tokens
@@ -153,7 +181,7 @@ class Scheduler:
         """
         if after and self._must_commit(after):
             return None
-        ahead = self._picks_to_follow(after) if after else {}
+        ahead = self._samplings_to_follow(after) if after else {}
         if not copies_only and self.lease.exhausted and self._is_anyone_stuck():
             self._preempt(next(reversed(self.running.values())))
         step = Step(Plan(copies=[]), self.lease.granted)
@@ -165,9 +193,9 @@ class Scheduler:
             end = self.lease.extend(
                 sequence, min(len(sequence.tokens) + (sequence in ahead), sequence.planned + budget)
             )
-            if sequence.warming:
+            if sequence.request.prefetch:
                 at, nothing = sequence.planned, slice(0)
-                step.entries.append(Entry(sequence, sequence.stint, at, at, nothing, nothing, nothing, []))
+                step.entries.append(Entry(sequence, sequence.version, at, at, nothing, nothing, nothing, []))
             elif end > sequence.planned:  # or else it sits this step out
                 self._enter(step, sequence, end, ahead.get(sequence))
                 if self.speculative_tokens and end == len(sequence.tokens) and sequence.generated:
@@ -180,21 +208,20 @@ class Scheduler:
         self._count(step)
         self.lease.stepped(step.granted)
         events = []
-        for sequence, stint, _, end, picks, scores, pools, guesses in step.entries:
-            if sequence.stint != stint:
+        for sequence, version, _, end, samplings, scores, pools, drafts in step.entries:
+            if sequence.version != version:
                 continue  # aborted or preempted since the step was planned
             self.lease.advance(sequence, end)
             if sequence.scores is not None:
                 sequence.scores += outcome.scores[scores]
             for part in outcome.sums[pools]:
                 sequence.hidden_sum, sequence.pooled = sequence.hidden_sum + part, end
-            if sequence.warming:
+            if sequence.request.prefetch:
                 self._remove(sequence)
             elif end == len(sequence.tokens):
-                sequence.alone = False
                 prompt_scores, sequence.scores = sequence.scores, None
-                samples = outcome.samples[picks]
-                kept = 1 + self._count_right(guesses, samples)
+                samples = outcome.samples[samplings]
+                kept = 1 + self._count_right(drafts, samples)
                 for number, each in enumerate([sequence, *self._fork(sequence)]):
                     events.append(self._append(each, samples[number : number + kept], prompt_scores))
         return events
@@ -203,12 +230,12 @@ class Scheduler:
         """Forget a step that may have run in part. Running it again is harmless."""
         self.lease.copies[:0] = step.plan.copies
         for entry in step.entries:
-            if entry.sequence.stint == entry.stint:
+            if entry.sequence.version == entry.version:
                 entry.sequence.planned = entry.start
 
     def _new_sequence(self, request: Request, choice: int, tokens: list[int]) -> Sequence:
         keys = None if self._identity is None else PrefixKeys(self._identity, request.cache_salt)
-        sequence = Sequence(next(self._ids), request, choice, tokens, keys, alone=request.alone)
+        sequence = Sequence(next(self._ids), request, choice, tokens, keys)
         self._by_request.setdefault(request.id, {})[choice] = sequence
         return sequence
 
@@ -216,33 +243,34 @@ class Scheduler:
         """A penalty or a grammar needs the sampled token here. And a commit may save a preemption."""
         sequences = (entry.sequence for entry in step.entries)
         return self.lease.exhausted or any(
-            each.alone or each.guide or each.request.params.has_penalties for each in sequences
+            each.runs_alone or each.matcher or each.request.params.has_penalties for each in sequences
         )
 
-    def _picks_to_follow(self, step: Step) -> dict[Sequence, int]:
-        """Not those that end with their pick, nor those that fork at it."""
+    def _samplings_to_follow(self, step: Step) -> dict[Sequence, int]:
+        """Not those that end with their sampling, nor those that fork at it."""
         return {
-            sequence: picks.start
-            for sequence, stint, _, _, picks, *_ in step.entries
-            if sequence.stint == stint and len(step.plan.picks[picks]) == 1 < sequence.max_tokens - sequence.generated
+            sequence: samplings.start
+            for sequence, version, _, _, samplings, *_ in step.entries
+            if sequence.version == version
+            and len(step.plan.samplings[samplings]) == 1 < sequence.max_tokens - sequence.generated
         }
 
     def _candidates(self, ahead: Container[Sequence] = ()) -> list[Sequence]:
         ready = [each for each in self.running.values() if each.planned < len(each.tokens) or each in ahead]
         # Streams that are under way come first, so that a long prompt doesn't stall them.
         ready.sort(key=lambda each: not each.generated or len(each.tokens) - each.planned > 1)
-        return [sequence for sequence in ready if sequence.alone][:1] or ready
+        return [sequence for sequence in ready if sequence.runs_alone][:1] or ready
 
     def _is_anyone_stuck(self) -> bool:
         first = self._candidates()[: self.max_num_seqs]
         return any(self.lease.extend(sequence, sequence.planned + 1) <= sequence.planned for sequence in first)
 
-    def _enter(self, step: Step, sequence: Sequence, end: int, last_pick: int | None) -> None:
+    def _enter(self, step: Step, sequence: Sequence, end: int, carried: int | None) -> None:
         plan, params, start = step.plan, sequence.request.params, sequence.planned
-        picks, scores, pools = len(plan.picks), len(plan.scores), len(plan.pools)
-        tokens = sequence.tokens[start:end] if last_pick is None else [~last_pick]
-        generated = sequence.generated + (last_pick is not None)
-        plan.chunks.append(Chunk(start, tokens, [table[:] for table in sequence.tables]))
+        samplings, scores, pools = len(plan.samplings), len(plan.scores), len(plan.pools)
+        tokens = sequence.tokens[start:end] if carried is None else [~carried]
+        generated = sequence.generated + (carried is not None)
+        plan.chunks.append(Chunk(start, tokens, [table[:] for table in sequence.tables.groups]))
         if sequence.scores is not None:
             for position in range(max(start, len(sequence.scores)), min(end, len(sequence.tokens) - 1)):
                 row = step.rows + position - start
@@ -251,38 +279,38 @@ class Scheduler:
             plan.pools.append(slice(step.rows + max(0, sequence.pooled - start), step.rows + end - start))
         step.rows += end - start
         if end >= len(sequence.tokens) and sequence.max_tokens:
-            pick = _pick(step.rows - 1, sequence, generated, sequence.guide, [])
-            plan.picks += [pick, *(pick._replace(choice=choice) for choice in sequence.followers)]
-        spans = slice(picks, len(plan.picks)), slice(scores, len(plan.scores)), slice(pools, len(plan.pools))
-        step.entries.append(Entry(sequence, sequence.stint, start, end, *spans, []))
-        sequence.planned, sequence.stepless = end, False
+            sampling = _sampling(step.rows - 1, sequence, generated, sequence.matcher, [])
+            plan.samplings += [sampling, *(sampling._replace(choice=choice) for choice in sequence.followers)]
+        spans = slice(samplings, len(plan.samplings)), slice(scores, len(plan.scores)), slice(pools, len(plan.pools))
+        step.entries.append(Entry(sequence, sequence.version, start, end, *spans, []))
+        sequence.planned, sequence.status = end, Status.RUNNING
 
     def _speculate(self, step: Step, rows: int, sharing: int) -> None:
-        """Add guesses to the last entry. A wrong one leaves KV past the committed tokens, which is written over."""
+        """Add drafts to the last entry. A wrong one leaves KV past the committed tokens, which is written over."""
         entry = step.entries[-1]
-        sequence, guide = entry.sequence, None
+        sequence, matcher = entry.sequence, None
         most = min(self.speculative_tokens, rows, sequence.max_tokens - sequence.generated - 1)
-        for token in sequence.lookup.guess(sequence.tokens, most, sharing):
-            if sequence.guide:
-                guide = guide or sequence.guide.copy()
-                guide.advance(token)
-            end = entry.end + len(entry.guesses) + 1
-            if (guide and guide.is_over) or self.lease.extend(sequence, end) < end:
+        for token in sequence.proposer.propose(sequence.tokens, most, sharing):
+            if sequence.matcher:
+                matcher = matcher or sequence.matcher.copy()
+                matcher.advance(token)
+            end = entry.end + len(entry.drafts) + 1
+            if (matcher and matcher.is_over) or self.lease.extend(sequence, end) < end:
                 break
-            entry.guesses.append(token)
-            step.plan.picks.append(
-                _pick(step.rows, sequence, sequence.generated + len(entry.guesses), guide, entry.guesses)
+            entry.drafts.append(token)
+            step.plan.samplings.append(
+                _sampling(step.rows, sequence, sequence.generated + len(entry.drafts), matcher, entry.drafts)
             )
             step.rows += 1
-        if entry.guesses:
-            tokens = step.plan.chunks[-1].token_ids + entry.guesses
-            step.plan.chunks[-1] = Chunk(entry.start, tokens, [table[:] for table in sequence.tables])
-            step.entries[-1] = entry._replace(picks=slice(entry.picks.start, len(step.plan.picks)))
+        if entry.drafts:
+            tokens = step.plan.chunks[-1].token_ids + entry.drafts
+            step.plan.chunks[-1] = Chunk(entry.start, tokens, [table[:] for table in sequence.tables.groups])
+            step.entries[-1] = entry._replace(samplings=slice(entry.samplings.start, len(step.plan.samplings)))
 
-    def _count_right(self, guesses: list[int], samples: list[Sample]) -> int:
-        """A guess is right if it was sampled. Then so is the sample after it: the noise depends on position alone."""
-        right = next((n for n, guess in enumerate(guesses) if guess != samples[n].token), len(guesses))
-        self.counters.guessed_tokens += len(guesses)
+    def _count_right(self, drafts: list[int], samples: list[Sample]) -> int:
+        """A draft is right if it was sampled. Then so is the sample after it: the noise depends on position alone."""
+        right = next((n for n, draft in enumerate(drafts) if draft != samples[n].token), len(drafts))
+        self.counters.guessed_tokens += len(drafts)
         self.counters.accepted_tokens += right
         return right
 
@@ -290,8 +318,8 @@ class Scheduler:
         children = [self._new_sequence(parent.request, choice, parent.tokens[:]) for choice in parent.followers]
         parent.followers = []
         for child in children:
-            child.cached_tokens, child.alone = parent.cached_tokens, False
-            child.guide = parent.guide and parent.guide.copy()
+            child.cached_tokens, child.status = parent.cached_tokens, Status.ADMITTED
+            child.matcher = parent.matcher and parent.matcher.copy()
             self.lease.fork(parent, child)
             self.running[child.id] = child
         return children
@@ -307,13 +335,13 @@ class Scheduler:
             if token in sequence.request.stop_ids:
                 event.finish_reason = "stop"
                 event.stop_reason = token if token in sequence.request.params.stop_token_ids else None
-            if guide := sequence.guide:
-                guide.advance(token)
-                event.error = guide.error
-                event.finish_reason = "error" if event.error else "stop" if guide.is_over else event.finish_reason
+            if matcher := sequence.matcher:
+                matcher.advance(token)
+                event.error = matcher.error
+                event.finish_reason = "error" if event.error else "stop" if matcher.is_over else event.finish_reason
             if event.finish_reason:
                 break
-        if len(event.token_ids) > 1:  # the guesses that were right have their KV
+        if len(event.token_ids) > 1:  # the drafts that were right have their KV
             sequence.planned = len(sequence.tokens) - 1
             self.lease.advance(sequence, sequence.planned)
         if embedding := sequence.request.embedding:
@@ -330,14 +358,15 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.counters.preemptions += 1
         self.lease.preempt(self.running.pop(sequence.id))
-        sequence.stint += 1
+        sequence.status, sequence.version = Status.WAITING, sequence.version + 1
         self.waiting = {sequence.id: sequence} | self.waiting
 
-    def _remove(self, sequence: Sequence) -> None:
+    def _remove(self, sequence: Sequence, release: bool = True) -> None:
         self.running.pop(sequence.id, None)
         self.waiting.pop(sequence.id, None)
-        self.lease.release(sequence)
-        sequence.stint += 1
+        if release:
+            self.lease.release(sequence)
+        sequence.status, sequence.version = Status.FINISHED, sequence.version + 1
         choices = self._by_request[sequence.request.id]
         del choices[sequence.choice]
         if not choices:
@@ -355,9 +384,15 @@ class Scheduler:
             counters.prefill_tokens += end - start - decodes
 
 
-def _pick(row: int, sequence: Sequence, generated: int, guide: Guide | None, guesses: list[int]) -> Pick:
+def _is_under_way(sequence: Sequence) -> bool:
+    return bool(sequence.handoff or sequence.generated or sequence.status is not Status.WAITING)
+
+
+def _sampling(
+    row: int, sequence: Sequence, generated: int, matcher: GrammarMatcher | None, drafts: list[int]
+) -> SamplingMetadata:
     params = sequence.request.params
     banned = sequence.request.stop_ids if generated < params.min_tokens else frozenset()
-    history = sequence.tokens + guesses if params.has_penalties else []
-    allowed, banned = (guide.allowed(banned), frozenset()) if guide else (None, banned)
-    return Pick(row, params, sequence.choice, generated, banned, history, allowed)
+    history = sequence.tokens + drafts if params.has_penalties else []
+    allowed, banned = (matcher.allowed(banned), frozenset()) if matcher else (None, banned)
+    return SamplingMetadata(row, params, sequence.choice, generated, banned, history, allowed)

@@ -2,15 +2,35 @@
 
 from array import array
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvferry.engine.cache.keys import PrefixKeys
-from kvferry.engine.cache.messages import Parcel
+from kvferry.engine.cache.messages import Fetch, Handoff, ReceivedKV
 from kvferry.engine.request import Request, TokenLogprobs
-from kvferry.engine.sampling.grammars import Guide
-from kvferry.engine.sampling.lookup import Lookup
+from kvferry.engine.sampling.grammars import GrammarMatcher
+from kvferry.engine.sampling.ngram import NgramProposer
+
+
+class Status(Enum):
+    WAITING = auto()  # for the manager to admit it, or to order a fetch. A preempted sequence is here again
+    FETCHING = auto()  # its KV is on the way, so the manager isn't asked about it
+    FETCHED = auto()  # it waits to be admitted, and will compute whatever the fetch didn't bring
+    ADMITTED = auto()  # it has blocks, and has yet to get a share of a step
+    RUNNING = auto()
+    FINISHED = auto()  # or aborted, or handed off to another replica
+
+
+@dataclass(slots=True)
+class BlockTables:
+    """The replica's copy of a sequence's tables, one for each layer group. The lease keeps it."""
+
+    groups: list["array[int]"] = field(default_factory=list)
+    published: int = 0  # blocks whose keys the manager has been told
+    whole_from: tuple[int, ...] = ()  # in each table: an earlier block came with only its end
+    shares_last: bool = False  # its last block is its parent's, and is copied before the next write
 
 
 @dataclass(eq=False, slots=True)
@@ -20,35 +40,33 @@ class Sequence:
     choice: int
     tokens: list[int]  # the prompt, then what was generated
     keys: PrefixKeys | None  # None with prefix caching off
+    status: Status = Status.WAITING
+    version: int = 0  # changes when it stops running, which voids the steps in flight
+    computed: int = 0  # tokens whose KV is committed
+    planned: int = 0  # the same, with the steps in flight
+    cached_tokens: int | None = None  # known from its first admission
+    tables: BlockTables = field(default_factory=BlockTables)
+
+    # KV from elsewhere: where it waits, the order to fetch it, and what came.
+    handoff: Handoff | None = None
+    fetch: Fetch | None = None
+    received: ReceivedKV | None = None
+
     followers: list[int] = field(default_factory=list)  # choices that fork off once the prompt is computed
     scores: list[TokenLogprobs] | None = None  # of the prompt so far, while it is being scored
     pooled: int = 0  # the position from which hidden states have yet to be summed
     hidden_sum: NDArray[np.float64] | float = 0.0
-    guide: Guide | None = None
-    lookup: Lookup = field(default_factory=Lookup)
-    cached_tokens: int | None = None  # known from its first admission
-    alone: bool = False
-    warming: bool = False  # it has no real tokens, and only brings a prefix into the cache
-
-    fetching: bool = False  # its KV is on the way, so it isn't asked for
-    may_fetch: bool = True  # once: after that it computes what it lacks
-    fetch_is_pinned: bool = False  # its parcel is right only while the manager keeps the source pinned
-    parcel: Parcel | None = None
-
-    computed: int = 0  # tokens whose KV is committed
-    planned: int = 0  # the same, with the steps in flight
-    stepless: bool = True  # it has been in no step yet
-    stint: int = 0  # changes when it stops running, which voids the steps in flight
-
-    # The replica's copy of its block tables.
-    tables: list["array[int]"] = field(default_factory=list)
-    published: int = 0  # blocks whose keys the manager has been told
-    whole_from: tuple[int, ...] = ()  # in each table: an earlier block came with only its end
-    borrowed: bool = False  # its last block is its parent's, and is copied before the next write
+    matcher: GrammarMatcher | None = None
+    proposer: NgramProposer = field(default_factory=NgramProposer)
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.request.prompt)
+
+    @property
+    def runs_alone(self) -> bool:
+        """A request that may have crashed replicas shares no step until it has yielded a token here."""
+        return self.request.alone and self.generated == len(self.request.choices[self.choice])
 
     @property
     def is_gathering(self) -> bool:

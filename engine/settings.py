@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from kvferry.engine.errors import ConfigError, explain, suggestion
 from kvferry.engine.sizes import GIB, Size
-from kvferry.kernels.registry import XLA_CPU, candidates
+from kvferry.kernels.registry import DeviceName, candidates, ranks_are_threads
 
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
@@ -36,7 +36,7 @@ class Settings(BaseModel):
 
 
 class EngineSettings(Settings):
-    device: Literal["auto", "cpu", "cuda", "neuron", "openvino"] = "auto"
+    device: DeviceName = "auto"
     """Where the model runs. `auto` takes a GPU if there is one, or else a NeuronCore, or else the CPU."""
     dtype: Precision = "auto"
     """The weights' type; `half` and `float` work too. `auto` keeps the checkpoint's, if the GPU has it."""
@@ -71,7 +71,7 @@ class EngineSettings(Settings):
     enforce_eager: bool = False
     """Call each operation from Python, not a recorded step, and overlap no steps. For debugging."""
     speculative_tokens: int = Field(default=0, ge=0, le=32)
-    """Most tokens of a sequence to guess in a step, by looking its last ones up in its own text. Try 8."""
+    """Most draft tokens of a sequence in a step, found by looking its last ones up in its own text. Try 8."""
     threads: int | None = Field(default=None, ge=1)
     """CPU threads of each rank. Default: the usable cores, shared among the ranks."""
     load_format: Literal["auto", "dummy"] = "auto"
@@ -89,7 +89,7 @@ class EngineSettings(Settings):
 
     @property
     def in_one_process(self) -> bool:
-        return self.tensor_parallel_size == 1 or self.attention_backend == XLA_CPU
+        return self.tensor_parallel_size == 1 or ranks_are_threads(self.attention_backend)
 
     @field_validator("dtype", "kv_cache_dtype", mode="before")
     @classmethod

@@ -270,6 +270,15 @@ def check_draw(trial: Trial) -> None:
     _expect_close(torch.tensor(tokens), torch.tensor(trial.reference.draw(logits, draws)), 0)
 
 
+def check_token_masks(trial: Trial) -> None:
+    logits, allowed = trial.random(4, 45).float(), torch.rand(4, 48, generator=trial.generator) < 0.5
+    allowed[1] = True  # a row with no mask
+    masks = {row: np.packbits(allowed[row].numpy(), bitorder="little").tobytes() for row in (3, 0, 2)}
+    masked = trial.backend.upload(logits.clone())
+    trial.backend.apply_token_masks(masked, masks)
+    _expect_close(masked.cpu().exp(), logits.exp() * allowed[:, :45], 1e-6)
+
+
 def _two_layers(trial: Trial, embedding_scale: float) -> tuple[Forward, Forward]:
     """Ours and the reference's, with the same weights and cache."""
     case = trial.case
@@ -334,6 +343,7 @@ COMPUTE_CHECKS: dict[str, Check] = {
     "norm": check_norm,
     "embed": check_embed,
     "draw": check_draw,
+    "token_masks": check_token_masks,
     "compile": check_compile,
 }
 QUEUE_CHECKS: dict[str, Check] = {"capture": check_capture}  # for a `QueuedBackend`

@@ -1,12 +1,15 @@
 """What every device provides. Nothing here is optional: no method may answer "not supported"."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from kvferry.kernels.collective import ALONE, Rendezvous
+from kvferry.kernels.host import usable_cores
 from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
 from kvferry.kernels.pages import zeroed
 
@@ -14,6 +17,7 @@ Forward = Callable[[Batch], Tensor]
 Head = Callable[[Tensor], Tensor]  # from hidden states to logits
 
 SWAP_BYTES_AT_ONCE = 32 << 20
+BIAS_OF_BITS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)  # [byte, bit]
 
 
 class KVStore(ABC):
@@ -105,6 +109,24 @@ class Matrix(ABC):
         """Set the bias of the outputs from `first` on. It starts as zero."""
 
 
+class MemoryUse(NamedTuple):
+    peak: int  # the most that this back end has taken since it was opened
+    spare: int  # what the device would have free at that peak
+
+
+class Placement(NamedTuple):
+    """What a back end's opener is given."""
+
+    threads: int | None = None
+    group: Rendezvous = ALONE
+    options: tuple[str, ...] = ()
+    strict: bool = False  # an option that fails is an error, as in its self-test, and isn't just left off
+
+    @property
+    def thread_count(self) -> int:
+        return self.threads or max(1, usable_cores() // self.group.local_size)
+
+
 class Backend(ABC):
     """A device's compute operations. Activations are contiguous [rows, width] tensors.
 
@@ -176,7 +198,49 @@ class Backend(ABC):
         """As `compile`, for a function of [rows, width] activations."""
         return head
 
-    def close(self) -> None:  # noqa: B027 - most back ends hold nothing but memory
+    def capture(self, forward: Forward, bounds: Bounds) -> Forward:
+        """Like `compile`, for the batches with one row to a sequence. Every rank must call it."""
+        return forward
+
+    # The engine queues each step, and then waits for it. These defaults do each thing at once, so the wait is empty.
+
+    def upload(self, data: Tensor) -> Tensor:
+        """A copy where the logits are, without waiting for it."""
+        return data.to(self.device)
+
+    def download(self, data: Tensor) -> Callable[[], Tensor]:
+        """Queue a copy to the host. The function waits for it, and not for any work queued later."""
+        return data.cpu
+
+    def queue_draws(self, logits: Tensor, draws: Sequence[Draw], floors: Tensor | None = None) -> Tensor:
+        """`draw`, with the tokens left where the logits are. `floors`, one for each draw, replace the draws' own."""
+        if floors is not None:
+            draws = [draw._replace(floor=floor) for draw, floor in zip(draws, floors.tolist(), strict=True)]
+        return torch.tensor(self.draw(logits, draws), device=logits.device)
+
+    def apply_token_masks(self, logits: Tensor, masks: Mapping[int, bytes]) -> None:
+        """In these rows, set the logit of each token whose bit is clear to minus infinity."""
+        bits, rows = np.frombuffer(bytearray().join(masks.values()), np.uint8).reshape(len(masks), -1), list(masks)
+        if logits.is_cpu:  # numpy: torch's threads would spin on our cores afterwards
+            logits.numpy()[rows] += BIAS_OF_BITS.take(bits, axis=0).reshape(len(rows), -1)[:, : logits.shape[1]]
+        else:
+            self._mask_on_device(logits, rows, torch.from_numpy(bits))
+
+    def _mask_on_device(self, logits: Tensor, rows: list[int], bits: Tensor) -> None:
+        bias = self.upload(torch.from_numpy(BIAS_OF_BITS))[self.upload(bits).int()]
+        logits[self.upload(torch.tensor(rows))] += bias.flatten(1)[:, : logits.shape[1]]
+
+    def memory_use(self) -> MemoryUse | None:
+        """None where the device keeps no count."""
+        return None
+
+    def enter_thread(self) -> None:  # noqa: B027
+        """Make this the calling thread's device."""
+
+    def release_memory(self) -> None:  # noqa: B027
+        """Give back what no tensor uses any more."""
+
+    def close(self) -> None:  # noqa: B027
         """Stop any threads."""
 
 
@@ -195,10 +259,8 @@ class StaticBackend(Backend):
     ) -> tuple[Forward, Head]:
         """Compile all that serving within these limits needs, the stores' operations too. Results are on the host."""
 
-
-class MemoryUse(NamedTuple):
-    peak: int  # the most that this back end has taken since it was opened
-    spare: int  # what the device would have free at that peak
+    def upload(self, data: Tensor) -> Tensor:
+        return data
 
 
 class QueuedBackend(Backend):
@@ -208,32 +270,7 @@ class QueuedBackend(Backend):
     """
 
     @abstractmethod
-    def enter_thread(self) -> None:
-        """Make this the calling thread's device."""
-
-    @abstractmethod
-    def upload(self, data: Tensor) -> Tensor:
-        """A copy on the device, without waiting for it."""
-
-    @abstractmethod
-    def download(self, data: Tensor) -> Callable[[], Tensor]:
-        """Queue a copy to the host. The function waits for it, and not for any work queued later."""
-
-    @abstractmethod
-    def queue_draws(self, logits: Tensor, draws: Sequence[Draw], floors: Tensor | None = None) -> Tensor:
-        """`draw`, with the tokens left on the device. `floors`, one for each draw, replace the draws' own."""
-
-    @abstractmethod
-    def capture(self, forward: Forward, bounds: Bounds) -> Forward:
-        """Like `compile`, for the batches with one row to a sequence. Every rank must call it."""
-
-    @abstractmethod
-    def memory_use(self) -> MemoryUse | None:
-        """None where the device keeps no count."""
-
-    @abstractmethod
-    def release_memory(self) -> None:
-        """Give back what no tensor uses any more."""
+    def queue_draws(self, logits: Tensor, draws: Sequence[Draw], floors: Tensor | None = None) -> Tensor: ...
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         return list(self.download(self.queue_draws(logits, draws))().tolist())

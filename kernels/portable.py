@@ -17,7 +17,6 @@ ENCODINGS = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uin
 # magic, version, encoding, valid tokens, model identity, prefix key, layer group, layers, KV heads, head size
 HEADER = struct.Struct("<4sHBB32s32sHHHH")
 CHECKSUM_BYTES = 16  # XXH3: it guards against damage, and SHA-256 would take as long as the transfer
-NO_KEY = bytes(32)
 
 
 class BadUnit(ValueError):
@@ -29,7 +28,7 @@ class Unit:
     """Up to 16 tokens of one layer group."""
 
     model: bytes  # 32 bytes of identity
-    key: bytes  # of the prefix that it ends, or NO_KEY
+    key: bytes  # of the prefix that it ends, or zeros
     group: int
     data: Tensor  # [layer, k|v, valid token, kv_head, dim]
     scales: Tensor | None = None  # float32 [layer, k|v, valid token, kv_head, 1], with int8 data
@@ -39,13 +38,9 @@ class Unit:
         return self.data.shape[2]
 
     def converted(self, encoding: torch.dtype) -> "Unit":
-        if encoding == self.data.dtype:
-            return self
-        values = recoded(self.data, torch.float32) if self.scales is None else self.data * self.scales
-        if encoding != torch.int8:
-            return replace(self, data=recoded(values, encoding), scales=None)
-        scales = (values.abs().amax(-1, keepdim=True) / 127).clamp(min=torch.finfo(torch.float32).tiny)
-        return replace(self, data=(values / scales).round().to(torch.int8), scales=scales)
+        """In a store's dtype. No store has int8, so that encoding is only read."""
+        values = self.data if self.scales is None else self.data * self.scales
+        return replace(self, data=recoded(values, encoding), scales=None)
 
     def to_bytes(self) -> bytes:
         layers, _, tokens, heads, dim = self.data.shape

@@ -1,16 +1,23 @@
 """The back ends that there are, best first, and what each can do. It imports no device library, not even torch."""
 
 import logging
+import os
+import pkgutil
 import platform
 import sys
 from collections.abc import Container
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from kvferry.kernels.compile_caches import compile_cache_variables
 from kvferry.kernels.host import multiplies_bfloat16
 
+if TYPE_CHECKING:
+    from kvferry.kernels.contract import Backend, Placement
+
+DeviceName = Literal["auto", "cpu", "cuda", "neuron", "openvino"]
 ENTRY_POINTS = "kvferry.backends"  # each names a `Candidate`, which ranks above the built-in ones
 OPERATIONS = ("write", "copy", "swap", "prefill", "prefix_prefill", "decode")
 HALVES = ("float16", "bfloat16")
@@ -94,6 +101,13 @@ class Candidate:
         if needs.block_size % self.block_multiple:
             return f"it needs block_size to be a multiple of {self.block_multiple}, not {needs.block_size}"
         return None
+
+    def open(self, placement: "Placement") -> "Backend":
+        if self.device == "cuda":
+            os.environ.update(compile_cache_variables())  # some libraries read them as they are imported
+        backend: Backend = pkgutil.resolve_name(self.opener)(placement)
+        backend.name = self.name
+        return backend
 
     def absence(self) -> str | None:
         if missing := [package for package in self.packages if not installed(package)]:
@@ -194,17 +208,27 @@ BUILT_IN = (
     Candidate(
         "cpu",
         "cpu",
-        "kvferry.kernels.devices:open_fast_path",
+        "kvferry.kernels.cpu.backend:open_backend",
         packages=("llvmlite",),
         install=f"{PIP_INSTALL} llvmlite",
         machines=("x86_64", "amd64", "aarch64", "arm64"),
     ),
-    Candidate("reference", "cpu", "kvferry.kernels.devices:open_reference"),
+    Candidate("reference", "cpu", "kvferry.kernels.reference.backend:open_backend"),
 )
 
 
 def candidates() -> list[Candidate]:
     return [*_plugins(tuple(sys.path)), *BUILT_IN]
+
+
+def devices_of(name: str) -> set[str]:
+    """Where a back end of this name can run."""
+    return {each.device for each in candidates() if name in ("auto", each.name)}
+
+
+def ranks_are_threads(name: str) -> bool:
+    """XLA's CPU devices can sum only within a process."""
+    return name == XLA_CPU
 
 
 def installed(package: str) -> str | None:

@@ -4,8 +4,8 @@ import logging
 from typing import NamedTuple
 
 from kvferry.kernels import registry
-from kvferry.kernels.registry import OPERATIONS, Candidate, Gpu, Needs
-from kvferry.kernels.selftest.process import Exam
+from kvferry.kernels.registry import OPERATIONS, Candidate, Gpu, Needs, devices_of
+from kvferry.kernels.selftest.process import SelfTest
 from kvferry.kernels.selftest.verdicts import failure_of
 
 CORE_CHECKS = (*OPERATIONS, "rotate_and_cache")
@@ -22,11 +22,6 @@ class Choice(NamedTuple):
     options: tuple[str, ...]
 
 
-def devices_of(name: str) -> set[str]:
-    """Where a back end of this name can run."""
-    return {each.device for each in registry.candidates() if name in ("auto", each.name)}
-
-
 def choose(device: str, name: str, needs: Needs, gpu: Gpu | None = None, gpu_index: int = 0) -> Choice:
     if device not in devices_of(name):
         raise NoBackend(f"attention_backend '{name}' can't run on device '{device}'. Leave attention_backend at auto.")
@@ -39,14 +34,14 @@ def choose(device: str, name: str, needs: Needs, gpu: Gpu | None = None, gpu_ind
         if reason := candidate.misfit(needs, gpu) or candidate.absence():
             passed_over[candidate.name] = reason
             continue
-        exam = Exam(candidate, needs, CORE_CHECKS, gpu, gpu_index)
+        test = SelfTest(candidate, needs, CORE_CHECKS, gpu, gpu_index)
         # Whoever names a back end may have just mended it.
-        if failure := failure_of(exam, retry=name != "auto"):
+        if failure := failure_of(test, retry=name != "auto"):
             passed_over[candidate.name] = f"it failed its self-test: {failure}"
             if name == "auto":
                 logger.warning("The back end '%s' failed its self-test: %s. Trying the next.", candidate.name, failure)
             continue
-        choice = Choice(candidate, _working_options(exam))
+        choice = Choice(candidate, _working_options(test))
         _announce(choice, gpu, passed_over)
         return choice
     if name != "auto":
@@ -57,10 +52,10 @@ def choose(device: str, name: str, needs: Needs, gpu: Gpu | None = None, gpu_ind
     raise NoBackend(f"No back end works on device '{device}'. {_listed(passed_over)} Run `kvferry doctor`.")
 
 
-def _working_options(exam: Exam) -> tuple[str, ...]:
+def _working_options(test: SelfTest) -> tuple[str, ...]:
     working: tuple[str, ...] = ()
-    for option in exam.candidate.options_for(exam.gpu):
-        if failure := failure_of(exam._replace(checks=option.checks, options=(*working, option.name))):
+    for option in test.candidate.options_for(test.gpu):
+        if failure := failure_of(test._replace(checks=option.checks, options=(*working, option.name))):
             logger.warning("The speed-up '%s' failed its self-test: %s. Going on without it.", option.name, failure)
         else:
             working += (option.name,)

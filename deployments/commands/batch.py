@@ -1,6 +1,5 @@
 """`kvferry batch`: answer an OpenAI batch file in this process, with no server."""
 
-import asyncio
 import hashlib
 import json
 import os
@@ -15,21 +14,21 @@ from typing import Any, BinaryIO
 from tqdm import tqdm
 
 from kvferry.cluster.config import AppSettings
-from kvferry.deployments.blueprints import describe_model
-from kvferry.deployments.openai.api import Api
-from kvferry.deployments.openai.bodies import parse, read_json
-from kvferry.deployments.openai.replies import Reply
-from kvferry.deployments.openai.schema import ChatBody, CompletionBody, EmbeddingBody
-from kvferry.deployments.refusals import describe, error_of
-from kvferry.deployments.text_work import TextWork
+from kvferry.deployments.processing.processor import Processor
+from kvferry.deployments.processing.text import TextProcessor
+from kvferry.deployments.protocols.bodies import error_body, parse, read_json
+from kvferry.deployments.protocols.openai.schema import ChatBody, CompletionBody, EmbeddingBody
+from kvferry.deployments.protocols.openai.writers import ChoiceWriter, EmbeddingWriter, writer_for
+from kvferry.deployments.refusals import Refusal, error_of
+from kvferry.deployments.resolve import describe_model
 from kvferry.engine import LLM, ConfigError, InvalidRequest
 from kvferry.engine.request import Request, TokenEvent
 from kvferry.engine.text.tokenizer import Tokenizer
 
-ROUTES: dict[str, tuple[Any, Any]] = {
-    "/v1/chat/completions": (ChatBody, Api.chat),
-    "/v1/completions": (CompletionBody, Api.completion),
-    "/v1/embeddings": (EmbeddingBody, Api.embedding),
+ROUTES: dict[str, type[ChatBody | CompletionBody | EmbeddingBody]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/embeddings": EmbeddingBody,
 }
 ID_PREFIX = "batch_req_"
 
@@ -40,7 +39,7 @@ class Line:
     number: int
     raw: bytes
     custom_id: str | None = None
-    reply: Reply | None = None
+    writer: ChoiceWriter | EmbeddingWriter | None = None
     unfinished: int = 0
 
 
@@ -67,14 +66,11 @@ class Batch:
     def __init__(self, settings: AppSettings, output: BinaryIO, progress: Any) -> None:
         pool = next(iter(settings.pools.values()))
         self._llm = LLM(settings.model, skip_tokenizer_init=True, **pool.engine.model_dump(exclude_unset=True))
-        tokenizer = self._llm.tokenizer = Tokenizer(self._llm.blueprint.source, settings.chat_template)
-        model, text_spec = describe_model(settings, self._llm.blueprint, tokenizer, self._llm.max_model_len)
-        self._llm.limits, text = model.limits, TextWork(text_spec, tokenizer)
-
-        async def ask_text(method: str, *arguments: Any) -> Any:
-            return getattr(text, method)(*arguments)
-
-        self._api, self._output, self._progress = Api(model, ask_text), output, progress
+        tokenizer = self._llm.tokenizer = Tokenizer(self._llm.resolved.source, settings.chat_template)
+        self._model = describe_model(settings, self._llm.resolved, tokenizer, self._llm.max_model_len)
+        self._llm.limits = self._model.limits
+        self._processor, self._text = Processor(self._model), TextProcessor(self._model, tokenizer)
+        self._output, self._progress = output, progress
         self._open: dict[str, Line] = {}  # by request
         self._custom_ids: set[str] = set()
         self._errors = 0
@@ -87,24 +83,24 @@ class Batch:
         return self._errors
 
     def _requests(self, lines: Iterator[Line], done: set[str]) -> Iterator[Request]:
-        with asyncio.Runner() as runner:
-            for line in lines:
-                try:
-                    url, body = self._read(line)
-                    if line.id in done:
-                        continue
-                    kind, prepare = ROUTES[url]
-                    requests, line.reply = runner.run(prepare(self._api, parse(kind, body)))
-                except Exception as error:  # even a fault of ours costs only its line
-                    if line.id not in done:
-                        self._fail(line, error)
+        for line in lines:
+            try:
+                url, given = self._read(line)
+                if line.id in done:
                     continue
-                line.unfinished = sum(len(request.choices) for request in requests)
-                self._open |= {request.id: line for request in requests}
-                yield from requests
+                body: Any = parse(ROUTES[url], given)
+                self._processor.check(request := body.request(self._model))
+                reply = self._processor.prepare(request, self._text.encode(request))
+            except Exception as error:  # even a fault of ours costs only its line
+                if line.id not in done:
+                    self._fail(line, error)
+                continue
+            line.writer, line.unfinished = writer_for(body, reply), len(reply.requests) * reply.params.n
+            self._open |= {request.id: line for request in reply.requests}
+            yield from reply.requests
 
     def _read(self, line: Line) -> tuple[str, Any]:
-        entry = read_json(line.raw, self._api.model.settings.limits)
+        entry = read_json(line.raw, self._model.settings.limits)
         if not isinstance(entry, dict) or not isinstance(entry.get("custom_id"), str):
             raise InvalidRequest("It needs a custom_id that is a string, a url and a body.", "custom_id")
         line.custom_id = entry["custom_id"]
@@ -118,21 +114,21 @@ class Batch:
     def _collect(self, event: TokenEvent) -> None:
         line = self._open[event.request_id]
         line.unfinished -= bool(event.finish_reason)
-        if line.reply and event.error:
-            line.reply = None
+        if line.writer and event.error:
+            line.writer = None
             self._fail(line, error_of(event))
-        elif line.reply:
-            line.reply.collect(event)
+        elif line.writer:
+            line.writer.collect(line.writer.reply.read(event))
             if not line.unfinished:
-                self._write(line, 200, line.reply.whole(), None)
+                self._write(line, 200, line.writer.whole(), None)
         if not line.unfinished:
             self._open = {request: other for request, other in self._open.items() if other is not line}
 
     def _fail(self, line: Line, error: Exception) -> None:
-        status, body = describe(error)
+        refusal = Refusal.of(error)
         self._errors += 1
-        code, message = body["error"]["code"], body["error"]["message"]
-        self._write(line, status, body, {"code": code, "message": f"Line {line.number}: {message}"})
+        cause = {"code": refusal.code, "message": f"Line {line.number}: {refusal.message}"}
+        self._write(line, refusal.status, error_body(refusal), cause)
 
     def _write(self, line: Line, status: int, body: Any, error: Any) -> None:
         response = {"status_code": status, "request_id": line.id, "body": body}

@@ -16,11 +16,11 @@ from kvferry.engine.settings import EngineSettings
 from kvferry.engine.sizes import format_size
 from kvferry.kernels import driver, nvml, registry
 from kvferry.kernels.host import processor, usable_cores, usable_memory
-from kvferry.kernels.neuron.cores import visible_cores
+from kvferry.kernels.platforms import choose_platform
 from kvferry.kernels.registry import OPERATIONS, Candidate, Gpu, Needs
 from kvferry.kernels.selection import CORE_CHECKS
 from kvferry.kernels.selftest import verdicts
-from kvferry.kernels.selftest.process import START_SECONDS, Exam, ending, first_failure
+from kvferry.kernels.selftest.process import START_SECONDS, SelfTest, ending, first_failure
 
 PACKAGES = ("kvferry", "torch", "transformers", "ray", "numpy", "nvidia-ml-py")
 VECTOR_FEATURES = ("avx", "amx", "fma", "f16c", "asimd", "sve", "bf16")
@@ -53,10 +53,10 @@ def run_doctor(model: str | None, settings: EngineSettings, as_json: bool) -> in
     findings = []
     for candidate in registry.candidates():
         if settings.device in ("auto", candidate.device) and settings.attention_backend in ("auto", candidate.name):
-            on_gpu = candidate.device == "cuda"
+            device = choose_platform(candidate.device, candidate.name)
             shape = _from_json(needs[candidate.device]) if candidate.device in needs else _sample_for(candidate)
-            no_device = no_gpu if on_gpu else _no_neuron_core() if candidate.name == "neuron" else None
-            findings.append(_examine(candidate, shape, gpu if on_gpu else None, no_device))
+            no_device = no_gpu if device.is_gpu else device.absence()
+            findings.append(_examine(candidate, shape, gpu if device.is_gpu else None, no_device))
             if not as_json:
                 print(_row(findings[-1]), flush=True)  # one by one: a library may compile for minutes
     if as_json:
@@ -68,18 +68,18 @@ def _examine(candidate: Candidate, needs: Needs, gpu: Gpu | None, no_device: str
     finding = Finding(candidate.name, candidate.device, "unavailable")
     if reasons := [each for each in (no_device, candidate.misfit(needs, gpu), candidate.absence()) if each]:
         return replace(finding, reason="; ".join(reasons))
-    exam, failures = Exam(candidate, needs, CORE_CHECKS, gpu), []
-    while exam.checks:  # a child ends at its first failure, so another takes the checks after it
-        failure = first_failure(exam)
+    test, failures = SelfTest(candidate, needs, CORE_CHECKS, gpu), []
+    while test.checks:  # a child ends at its first failure, so another takes the checks after it
+        failure = first_failure(test)
         failures += [failure] if failure else []
-        if failure and failure.stage not in exam.checks:
+        if failure and failure.stage not in test.checks:
             break
-        passed = exam.checks.index(failure.stage) if failure else len(exam.checks)
-        finding.operations |= {check: True for check in exam.checks[:passed] if check in OPERATIONS}
-        exam = exam._replace(checks=exam.checks[passed + 1 :])
+        passed = test.checks.index(failure.stage) if failure else len(test.checks)
+        finding.operations |= {check: True for check in test.checks[:passed] if check in OPERATIONS}
+        test = test._replace(checks=test.checks[passed + 1 :])
     finding.status, reasons = "failed" if failures else "passed", list(map(str, failures))
     for option in () if failures else candidate.options_for(gpu):
-        failure = first_failure(exam._replace(checks=option.checks, options=(option.name,)))
+        failure = first_failure(test._replace(checks=option.checks, options=(option.name,)))
         finding.options[option.name] = not failure
         reasons += [f"the speed-up '{option.name}' is off: {failure}"] if failure else []
     return replace(finding, reason="; ".join(reasons) or None)
@@ -97,17 +97,8 @@ def _from_json(needs: dict[str, Any]) -> Needs:
 def _first_gpu() -> tuple[Gpu | None, str | None, str | None]:
     """The one that torch would use or else why there is none, and the CUDA version that torch is built for."""
     answer = _ask_child("gpu")
-    if "gpu" not in answer:
-        return None, answer["problem"], answer.get("cuda")
-    name, capability, memory, version = answer["gpu"]
-    return Gpu(name, tuple(capability), memory, version), None, answer["cuda"]
-
-
-def _no_neuron_core() -> str | None:
-    try:
-        return None if visible_cores() else "there is no /dev/neuron device"
-    except ValueError as error:
-        return str(error)
+    found, problem, cuda = answer.get("gpu") or (None, answer.get("problem"), None)
+    return found and Gpu(found[0], tuple(found[1]), *found[2:]), problem, cuda
 
 
 def _ask_child(*question: str) -> dict[str, Any]:

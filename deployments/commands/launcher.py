@@ -29,7 +29,7 @@ PARTING_SECONDS = 30
 
 def launch(file: ServeFile, host: str, port: int, grpc_port: int) -> int:
     """Serve until interrupted. Returns the exit status."""
-    from kvferry.deployments.blueprints import anchored
+    from kvferry.deployments.resolve import anchored
 
     given = AppSettings.parse(file.args)
     # Paths are settled before the home folder changes; the API keeps the name that was given.

@@ -62,13 +62,13 @@ def _levels(cluster: Mapping[str, Any]) -> Iterator[Metric]:
 
     counters = cluster["counters"]
     replicas = {
-        (pool, state): sum(each["state"] == state for each in members)
-        for pool, members in pools.items()
+        (pool, state): sum(each["state"] == state for each in replicas)
+        for pool, replicas in pools.items()
         for state in ("serving", "draining", "failed")
     }
     blocks = {
-        (pool, state): sum(each["blocks"][state] for each in members if each["blocks"])
-        for pool, members in pools.items()
+        (pool, state): sum(each["blocks"][state] for each in replicas if each["blocks"])
+        for pool, replicas in pools.items()
         for state in ("free", "cached", "held")
     }
     tiers = {(tier,): sum(node[f"{tier}_bytes"] for node in cluster["tiers"]) for tier in ("host", "disk")}

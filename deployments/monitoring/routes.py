@@ -12,11 +12,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from kvferry.deployments.gateway import Gateway
 from kvferry.deployments.monitoring.metrics import exposition
-from kvferry.deployments.openai.errors import json_response
+from kvferry.deployments.protocols.http import json_response
 from kvferry.engine.errors import InvalidRequest
 
 
-def add_monitoring(app: FastAPI, gateway: Gateway) -> None:
+def add_routes(app: FastAPI, gateway: Gateway) -> None:
     page = files("kvferry.deployments.monitoring").joinpath("status.html").read_text(encoding="utf-8")
     (script,) = re.findall(r"<script>(.*)</script>", page, re.S)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -47,7 +47,7 @@ def add_monitoring(app: FastAPI, gateway: Gateway) -> None:
     async def metrics() -> Response:
         """For Prometheus, summed over the replicas."""
         cluster = await gateway.cluster()
-        return Response(exposition(cluster, gateway.dispatcher.fleet.timings()), media_type=CONTENT_TYPE_LATEST)
+        return Response(exposition(cluster, gateway.directory.timings()), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/status", response_class=HTMLResponse)
     async def status() -> Response:

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Sequence
 
 KEY_TOKENS = 16
+NO_KEY = bytes(32)  # of a unit that belongs to one sequence, and is in no prefix index
 _PACK = struct.Struct(f"<{KEY_TOKENS}I").pack
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvferry.engine.cache.keys import KEY_TOKENS
+from kvferry.engine.cache.spec import CacheSpec
 
 HOLE = -1  # in a block table: the block has left its layers' window
 
@@ -12,7 +13,7 @@ class CacheLayout:
     """A sequence has one block table for each layer group. Any block can serve any group."""
 
     block_size: int
-    windows: tuple[int | None, ...]  # of each layer group; None is full attention
+    groups: tuple[CacheSpec, ...]
     num_blocks: int
     num_swap_blocks: int
     chunk: int  # most tokens of one sequence in one step
@@ -20,22 +21,19 @@ class CacheLayout:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def oldest_seen(self, group: int, position: int) -> int:
-        window = self.windows[group]
-        return max(0, position - window + 1) if window else 0
-
     def first_live(self, group: int, position: int) -> int:
-        """The first block that the token at `position` attends to."""
-        return self.oldest_seen(group, position) // self.block_size
+        """The first block that the token at `position` needs."""
+        return self.groups[group].oldest_seen(position) // self.block_size
 
     def units(self, group: int, start: int, end: int) -> range:
         """The 16-token units that a sequence with `start` tokens needs, to go on from `end`."""
-        first = self.oldest_seen(group, end) if self.windows[group] else start
+        spec = self.groups[group]
+        first = start if spec.keeps_all else spec.oldest_seen(end)
         return range(first // KEY_TOKENS, -(-end // KEY_TOKENS))
 
     def all_units(self, start: int, end: int) -> list[tuple[int, int]]:
         """The same for every layer group, as (group, unit), in the order in which they travel."""
-        return [(group, unit) for group in range(len(self.windows)) for unit in self.units(group, start, end)]
+        return [(group, unit) for group in range(len(self.groups)) for unit in self.units(group, start, end)]
 
     @property
     def units_per_block(self) -> int:
@@ -44,4 +42,5 @@ class CacheLayout:
     def peak_blocks(self, tokens: int) -> int:
         """The most blocks that a sequence of this length holds at once."""
         whole = self.blocks_for(tokens)
-        return sum(min(whole, self.blocks_for(w + self.chunk - 1) + 1) if w else whole for w in self.windows)
+        # A window may start in the middle of a block.
+        return sum(min(whole, self.blocks_for(spec.most_held(tokens, self.chunk)) + 1) for spec in self.groups)

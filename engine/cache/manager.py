@@ -17,7 +17,7 @@ MOST_FETCHES = 4  # of one replica at once: each holds its KV in host memory
 PARTING_BYTES = 256 << 20  # of its newest cached blocks, that a leaving replica gives to the tiers
 
 
-class Loan(NamedTuple):
+class Transfer(NamedTuple):
     """Blocks that are pinned while another replica fetches them."""
 
     source: ReplicaTables | None  # a tier needs no pins: a unit that has gone is only a miss
@@ -25,12 +25,12 @@ class Loan(NamedTuple):
 
 
 @dataclass
-class Member:
+class ReplicaRecord:
     epoch: int
     tables: ReplicaTables
     answered: int = 0  # the number of its last report
     bandwidth: float = FIRST_BANDWIDTH
-    loans: dict[int, Loan] = field(default_factory=dict)  # by its fetching sequence
+    transfers: dict[int, Transfer] = field(default_factory=dict)  # by its fetching sequence
 
 
 class Tier(NamedTuple):
@@ -40,27 +40,35 @@ class Tier(NamedTuple):
     names: set[Name]
 
 
+class Source(NamedTuple):
+    """Where a sequence's first `end` tokens can be fetched."""
+
+    end: int
+    holder: ReplicaRecord | Tier
+    handed_off: int | None = None  # the holder's sequence that has them, or else its prefix cache does
+
+
 class CacheManager:
     def __init__(self, epoch: int = 0, transfers: Transfers = "auto") -> None:
         self.epoch, self.transfers = epoch, transfers
-        self.members: dict[str, Member] = {}
+        self.replicas: dict[str, ReplicaRecord] = {}
         self.tiers: dict[str, Tier] = {}  # by node
         self.hot = HotPrefixes()
 
     def handle(self, report: Report) -> Grant | None:
         """None drops the report as stale. A replica that gets None begins a new epoch with a snapshot."""
-        if (member := self._sender(report)) is None:
+        if (record := self._sender(report)) is None:
             return None
-        member.answered, tables = report.number, member.tables
+        record.answered, tables = report.number, record.tables
         grant = Grant(report.epoch, self.epoch, report.number)
         for change in report.changes:
             if isinstance(change, Fetched | Released):
-                _end_loan(member.loans.pop(change.sequence, None))
+                _end_transfer(record.transfers.pop(change.sequence, None))
             if isinstance(change, Fetched) and change.bytes_per_second:
-                member.bandwidth += (change.bytes_per_second - member.bandwidth) / 4
+                record.bandwidth += (change.bytes_per_second - record.bandwidth) / 4
         tables.update(report, grant)
         for ask in report.asks:
-            if not self._answer(member, ask, report.seconds_per_token, grant):
+            if not self._answer(record, ask, report.seconds_per_token, grant):
                 break  # none may overtake it, or a long prompt could wait for ever
         if report.leaving:
             tables.device.evict_newest(PARTING_BYTES // (tables.home.unit_bytes * tables.layout.units_per_block))
@@ -68,33 +76,39 @@ class CacheManager:
         return grant
 
     def forget(self, replica: str) -> None:
-        if member := self.members.pop(replica, None):
-            for loan in member.loans.values():
-                _end_loan(loan)
+        if record := self.replicas.pop(replica, None):
+            for transfer in record.transfers.values():
+                _end_transfer(transfer)
 
     def locate(self, keys: list[bytes]) -> dict[str, int]:
         """How many tokens of a prefix each replica has cached."""
-        return {name: tokens for name, member in self.members.items() if (tokens := member.tables.cached_tokens(keys))}
+        return {name: tokens for name, record in self.replicas.items() if (tokens := record.tables.cached_tokens(keys))}
 
-    def _sender(self, report: Report) -> Member | None:
-        member = self.members.get(report.replica)
+    def _sender(self, report: Report) -> ReplicaRecord | None:
+        record = self.replicas.get(report.replica)
         if report.snapshot is None:
-            expected = member and (self.epoch, member.epoch, member.answered + 1)
-            return member if (report.manager_epoch, report.epoch, report.number) == expected else None
-        if member and report.epoch <= member.epoch:
+            expected = record and (self.epoch, record.epoch, record.answered + 1)
+            return record if (report.manager_epoch, report.epoch, report.number) == expected else None
+        if record and report.epoch <= record.epoch:
             return None
         self.forget(report.replica)
-        return self.members.setdefault(report.replica, Member(report.epoch, ReplicaTables(report.snapshot)))
+        return self.replicas.setdefault(report.replica, ReplicaRecord(report.epoch, ReplicaTables(report.snapshot)))
 
-    def _answer(self, member: Member, ask: Ask, seconds_per_token: float, grant: Grant) -> bool:
-        """Admit the sequence, or have it wait for its prefix. False if there is no room for it."""
-        tables = member.tables
+    def _answer(self, record: ReplicaRecord, ask: Ask, seconds_per_token: float, grant: Grant) -> bool:
+        """Admit the sequence, or have it wait for its KV. False if there is no room for it."""
+        tables = record.tables
         cached = tables.cached_tokens(ask.keys)
-        if tables.is_being_computed(ask, cached):
+        holder, handoff = self._holder(ask, cached), ask.handoff
+        if (holder and handoff and holder.answered < handoff.report) or tables.is_being_computed(ask, cached):
             grant.deferred = True
-        elif (found := self._worth_fetching(member, ask, cached, seconds_per_token)) and tables.has_room(ask, cached):
-            if len(member.loans) < MOST_FETCHES:
-                grant.fetches.append(self._order_fetch(member, ask, cached, *found))
+            return True
+        if holder and handoff and handoff.sequence in holder.tables.handed_off:
+            found: Source | None = Source(handoff.tokens, holder, handoff.sequence)
+        else:
+            found = self._worth_fetching(record, ask, cached, seconds_per_token)
+        if found and tables.has_room(ask, cached):
+            if len(record.transfers) < MOST_FETCHES:
+                grant.fetches.append(self._order_fetch(record, ask, cached, found))
             grant.deferred = True
         elif not tables.admit(ask, cached, grant):
             return False
@@ -102,43 +116,52 @@ class CacheManager:
             self.hot.record(saved)
         return True
 
-    def _worth_fetching(
-        self, member: Member, ask: Ask, cached: int, seconds_per_token: float
-    ) -> tuple[int, Member | Tier] | None:
+    def _holder(self, ask: Ask, cached: int) -> ReplicaRecord | None:
+        """The replica that handed the sequence off, if that is of any use. A new epoch has voided its handoffs."""
+        handoff = ask.handoff
+        holder = self.replicas.get(handoff.replica) if handoff and handoff.tokens > cached else None
+        return holder if holder and handoff and holder.epoch == handoff.epoch else None
+
+    def _worth_fetching(self, record: ReplicaRecord, ask: Ask, cached: int, seconds_per_token: float) -> Source | None:
         """The longest prefix elsewhere and who has it, if copying it is quicker than computing it."""
-        tables, layout = member.tables, member.tables.layout
-        if not ask.may_fetch or ask.parcel or ask.sequence in tables.swapped or self.transfers == "never":
+        tables, layout = record.tables, record.tables.layout
+        if not ask.may_fetch or ask.received or ask.sequence in tables.swapped or self.transfers == "never":
             return None
         # The first of the longest wins: this node's tier takes no time from any replica's steps.
         tiers = sorted(self.tiers.items(), key=lambda tier: tier[0] != tables.home.node)
-        sources: list[tuple[int, Member | Tier]] = [
+        sources: list[tuple[int, ReplicaRecord | Tier]] = [
             (longest_prefix(layout, ask.keys, tier.names, KEY_TOKENS, cached), tier) for _, tier in tiers
         ]
         sources += [
             (longest_prefix(layout, ask.keys, other.tables.device.index, other.tables.layout.block_size, cached), other)
-            for other in self.members.values()
-            if other is not member
+            for other in self.replicas.values()
+            if other is not record
         ]
-        end, source = max(sources, key=lambda found: found[0], default=(0, member))
+        end, source = max(sources, key=lambda found: found[0], default=(0, record))
         if end <= cached:
             return None
         units = len(layout.all_units(cached, end))
-        quicker = FETCH_SECONDS + units * tables.home.unit_bytes / member.bandwidth < (end - cached) * seconds_per_token
-        return (end, source) if quicker or self.transfers == "always" or ask.purpose == "warm" else None
+        quicker = FETCH_SECONDS + units * tables.home.unit_bytes / record.bandwidth < (end - cached) * seconds_per_token
+        return Source(end, source) if quicker or self.transfers == "always" or ask.purpose == "warm" else None
 
-    def _order_fetch(self, member: Member, ask: Ask, start: int, end: int, source: Member | Tier) -> Fetch:
-        layout = member.tables.layout
-        member.tables.expect(ask.sequence, ask.keys[start // KEY_TOKENS :])
-        units = layout.all_units(start, end)
-        if isinstance(source, Tier):
-            member.loans[ask.sequence] = Loan(None, [])
-            return Fetch(
-                ask.sequence, source.address, None, start, end, [Wanted(g, ask.keys[unit]) for g, unit in units]
-            )
-        wanted = [source.tables.locate(group, ask.keys, unit) for group, unit in units]
-        source.tables.lent += 1
-        member.loans[ask.sequence] = Loan(source.tables, [source.tables.device.retain(each.block) for each in wanted])
-        return Fetch(ask.sequence, source.tables.home.address, source.epoch, start, end, wanted)
+    def _order_fetch(self, record: ReplicaRecord, ask: Ask, start: int, source: Source) -> Fetch:
+        end, holder, handed_off = source
+        record.tables.expect(ask.sequence, ask.keys[start // KEY_TOKENS :])
+        units = record.tables.layout.all_units(start, end)
+        if isinstance(holder, Tier):
+            record.transfers[ask.sequence] = Transfer(None, [])
+            wanted = [Wanted(group, ask.keys[unit]) for group, unit in units]
+            return Fetch(ask.sequence, holder.address, None, start, end, wanted)
+        tables = holder.tables
+        if handed_off is None:
+            wanted = [tables.locate(group, ask.keys, unit) for group, unit in units]
+        else:
+            wanted = [tables.locate_handed_off(handed_off, end, group, unit) for group, unit in units]
+        tables.exporting += 1
+        record.transfers[ask.sequence] = Transfer(tables, [tables.device.retain(each.block) for each in wanted])
+        if handed_off is not None:  # from here on, only the transfer's pins keep its blocks
+            tables.release(handed_off)
+        return Fetch(ask.sequence, tables.home.address, holder.epoch, start, end, wanted)
 
     def _spills(self, tables: ReplicaTables) -> list[Wanted]:
         """The evicted blocks that the replica's node has a tier for, and doesn't have yet."""
@@ -153,8 +176,8 @@ class CacheManager:
         ]
 
 
-def _end_loan(loan: Loan | None) -> None:
-    if loan and loan.source:
-        loan.source.lent -= 1
-        for block in reversed(loan.blocks):
-            loan.source.device.release(block)
+def _end_transfer(transfer: Transfer | None) -> None:
+    if transfer and transfer.source:
+        transfer.source.exporting -= 1
+        for block in reversed(transfer.blocks):
+            transfer.source.device.release(block)

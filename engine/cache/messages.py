@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from kvferry.engine.cache.keys import KEY_TOKENS
 from kvferry.engine.cache.layout import CacheLayout
 
 Tables = list[list[int]]  # [layer group][index] -> block
@@ -47,6 +48,12 @@ class Preempted(NamedTuple):
     computed: int
 
 
+class HandedOff(NamedTuple):
+    """The sequence goes on at another replica. Its blocks stay until that has fetched them, or it is released."""
+
+    sequence: int
+
+
 class Released(NamedTuple):
     sequence: int
 
@@ -58,7 +65,7 @@ class Fetched(NamedTuple):
     bytes_per_second: float  # 0 if it failed
 
 
-Change = Drew | Filled | Advanced | Forked | Preempted | Released | Fetched
+Change = Drew | Filled | Advanced | Forked | Preempted | HandedOff | Released | Fetched
 
 
 class Wanted(NamedTuple):
@@ -68,6 +75,17 @@ class Wanted(NamedTuple):
     key: bytes
     block: int = 0
     offset: int = 0
+    tokens: int = KEY_TOKENS  # that are valid
+
+
+class Handoff(NamedTuple):
+    """Where a moved sequence's KV waits."""
+
+    replica: str
+    epoch: int
+    report: int  # the number of the one that tells the manager
+    sequence: int  # as that replica knew it
+    tokens: int
 
 
 class Fetch(NamedTuple):
@@ -81,7 +99,7 @@ class Fetch(NamedTuple):
     units: list[Wanted]
 
 
-class Parcel(NamedTuple):
+class ReceivedKV(NamedTuple):
     """KV that has reached a replica's host memory. The manager hears only of its extent."""
 
     start: int
@@ -97,7 +115,8 @@ class Ask(NamedTuple):
     keys: list[bytes]  # one for each 16 of the leading tokens that it may take from a cache
     purpose: Literal["new", "resume", "warm"] = "new"
     may_fetch: bool = False
-    parcel: tuple[int, int] | None = None  # the start and end of the one that it has
+    received: tuple[int, int] | None = None  # the start and end of what it has fetched
+    handoff: Handoff | None = None
 
 
 class Admission(NamedTuple):
@@ -105,7 +124,7 @@ class Admission(NamedTuple):
     computed: int  # tokens that are there once the grant's copies are done
     cached: int  # of those, the ones from the replica's prefix cache
     tables: Tables
-    imports: list[tuple[int, int]]  # the groups and places to fill from its parcel
+    imports: list[tuple[int, int]]  # the groups and places to fill from what it has fetched
 
 
 class Copy(NamedTuple):
@@ -161,4 +180,4 @@ class Grant:
     fetches: list[Fetch] = field(default_factory=list)
     spills: list[Wanted] = field(default_factory=list)  # evicted: export them for the tiers before any other write
     exhausted: bool = False  # the lease fell short, and only a preemption or a release can free a block
-    deferred: bool = False  # an ask waits for a prefix that another sequence is computing
+    deferred: bool = False  # an ask waits for KV that is being computed or fetched

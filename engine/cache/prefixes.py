@@ -14,9 +14,9 @@ def longest_prefix(layout: CacheLayout, keys: list[bytes], index: Container[Name
 
     A piece is `piece` tokens, named by its last key. The full groups' first `known` tokens need not be there.
     """
-    per_piece, groups = piece // KEY_TOKENS, range(len(layout.windows))
-    full = [group for group in groups if layout.windows[group] is None]
-    windowed = [group for group in groups if layout.windows[group]]
+    per_piece, groups = piece // KEY_TOKENS, range(len(layout.groups))
+    full = [group for group in groups if layout.groups[group].keeps_all]
+    windowed = [group for group in groups if group not in full]
     names = keys[per_piece - 1 :: per_piece]
     length = min(known // piece, len(names))
     while length < len(names) and all((group, names[length]) in index for group in full):
@@ -25,7 +25,7 @@ def longest_prefix(layout: CacheLayout, keys: list[bytes], index: Container[Name
         window = (
             (group, place)
             for group in windowed
-            for place in range(layout.oldest_seen(group, length * piece) // piece, length)
+            for place in range(layout.groups[group].oldest_seen(length * piece) // piece, length)
         )
         gap = next((place for group, place in window if (group, names[place]) not in index), None)
         if gap is None:

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from kvferry.engine.cache.keys import KEY_TOKENS
+from kvferry.engine.cache.keys import KEY_TOKENS, NO_KEY
 from kvferry.engine.cache.layout import HOLE
 from kvferry.engine.cache.messages import (
     Admission,
@@ -16,6 +16,7 @@ from kvferry.engine.cache.messages import (
     Filled,
     Forked,
     Grant,
+    HandedOff,
     Preempted,
     Released,
     Report,
@@ -49,7 +50,8 @@ class ReplicaTables:
         self.leased = set(snapshot.spare)
         self.swapped: dict[int, Swapped] = {}
         self.pins: dict[int, list[tuple[BlockPool, int]]] = {}  # by the grant whose copies use them
-        self.lent = 0  # fetches by other replicas that pin blocks here
+        self.exporting = 0  # fetches by other replicas that pin blocks here
+        self.handed_off: set[int] = set()  # sequences whose tables are kept for another replica to fetch
         self._coming: dict[int, set[bytes]] = {}  # keys that each sequence has yet to fill
         held = (block for tables in self.tables.values() for block in _blocks(tables))
         self.device.restore(dict(Counter([*held, *self.leased])))
@@ -70,7 +72,7 @@ class ReplicaTables:
             self.device.release(block)
         grant.leased = [self.device.allocate() for _ in range(min(report.wanted, self.device.available))]
         self.leased.update(grant.leased)
-        grant.exhausted = len(grant.leased) < report.wanted and not self.pins and not self.lent
+        grant.exhausted = len(grant.leased) < report.wanted and not (self.pins or self.exporting or self.handed_off)
 
     def cached_tokens(self, keys: list[bytes]) -> int:
         return longest_prefix(self.layout, keys, self.device.index, self.layout.block_size)
@@ -81,9 +83,15 @@ class ReplicaTables:
         offset = unit % per_block
         return Wanted(group, keys[unit], self.device.index[group, keys[unit - offset + per_block - 1]], offset)
 
+    def locate_handed_off(self, sequence: int, tokens: int, group: int, unit: int) -> Wanted:
+        """Where a unit of a sequence with this many tokens lies."""
+        place, offset = divmod(unit, self.layout.units_per_block)
+        valid = min(KEY_TOKENS, tokens - unit * KEY_TOKENS)
+        return Wanted(group, NO_KEY, self.tables[sequence][group][place], offset, valid)
+
     def is_being_computed(self, ask: Ask, cached: int) -> bool:
         ahead = (cached + max(WORTH_WAITING_FOR, self.layout.block_size)) // KEY_TOKENS - 1
-        if ahead >= len(ask.keys) or ask.parcel or ask.sequence in self.swapped:
+        if ahead >= len(ask.keys) or ask.received or ask.sequence in self.swapped:
             return False
         return any(ask.keys[ahead] in keys for keys in self._coming.values())
 
@@ -97,10 +105,10 @@ class ReplicaTables:
         return len(places) - sum(block in self.device.references for block in found.values()) <= self.device.available
 
     def admit(self, ask: Ask, cached: int, grant: Grant) -> bool:
-        """Give the sequence its tables, from the prefix cache, its swap blocks or its parcel. False without room."""
+        """Give the sequence its tables: from the prefix cache, swap or what it has fetched. False without room."""
         layout, swapped = self.layout, self.swapped.get(ask.sequence)
-        # A parcel is no use if the prefix before it has been evicted meanwhile.
-        brought = swapped.computed if swapped else ask.parcel[1] if ask.parcel and ask.parcel[0] <= cached else 0
+        # Fetched KV is no use if the prefix before it has been evicted meanwhile.
+        brought = swapped.computed if swapped else ask.received[1] if ask.received and ask.received[0] <= cached else 0
         computed = max(cached, brought)
         if not self.has_room(ask, computed):
             return False
@@ -108,7 +116,7 @@ class ReplicaTables:
         places, found = self._find(ask, computed)
         for block in found.values():  # first, so that no allocation evicts them
             self.device.retain(block)
-        tables = [[HOLE] * layout.first_live(group, computed) for group in range(len(layout.windows))]
+        tables = [[HOLE] * layout.first_live(group, computed) for group in range(len(layout.groups))]
         imports: list[tuple[int, int]] = []
         for group, place in places:
             if (group, place) in found:
@@ -129,9 +137,7 @@ class ReplicaTables:
     def _find(self, ask: Ask, computed: int) -> tuple[list[tuple[int, int]], dict[tuple[int, int], int]]:
         """The groups and places of a new sequence's blocks, and those that the prefix cache has."""
         layout = self.layout
-        places = [
-            (group, place) for group in range(len(layout.windows)) for place in self._places(group, computed, ask)
-        ]
+        places = [(group, place) for group in range(len(layout.groups)) for place in self._places(group, computed, ask)]
         names = ask.keys[layout.units_per_block - 1 : computed // KEY_TOKENS : layout.units_per_block]
         looked_up = (
             ((group, place), self.device.index.get((group, names[place])))
@@ -169,13 +175,17 @@ class ReplicaTables:
                     self.device.retain(block)
             case Preempted(sequence, computed):
                 self._swap_out(sequence, computed, grant)
-                self._release(sequence)
+                self.release(sequence)
+            case HandedOff(sequence):
+                self._coming.pop(sequence, None)
+                self.handed_off.add(sequence)
             case Released(sequence):
                 self._forget_swapped(sequence)
-                self._release(sequence)
+                self.release(sequence)
 
-    def _release(self, sequence: int) -> None:
+    def release(self, sequence: int) -> None:
         self._coming.pop(sequence, None)
+        self.handed_off.discard(sequence)
         # The end first: a prefix is useless once its beginning is evicted.
         for block in reversed(_blocks(self.tables.pop(sequence, []))):
             self.device.release(block)
@@ -201,8 +211,8 @@ class ReplicaTables:
 
     def _places(self, group: int, computed: int, ask: Ask) -> range:
         """What a table starts with: the whole sequence, or a window and a chunk. The lease supplies the rest."""
-        layout, window = self.layout, self.layout.windows[group]
-        reach = layout.oldest_seen(group, computed) + window + layout.chunk - 1 if window else ask.tokens
+        layout, spec = self.layout, self.layout.groups[group]
+        reach = spec.oldest_seen(computed) + spec.most_held(ask.tokens, layout.chunk)
         return range(layout.first_live(group, computed), layout.blocks_for(min(ask.tokens, reach)))
 
 

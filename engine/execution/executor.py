@@ -1,16 +1,21 @@
 """How the engine reaches its ranks: in this process, in processes of its own, or as Ray actors."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
 
 from kvferry.engine.execution.runner import Runner
-from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.plan import Outcome, Plan
+
+P = ParamSpec("P")
+T = TypeVar("T")
+RunnerMethod = Callable[Concatenate[Runner, P], T]
 
 
 class Executor(ABC):
     @abstractmethod
-    def call(self, method: str, *arguments: Any) -> list[Any]:
+    def call(self, method: RunnerMethod[P, T], *arguments: P.args, **keywords: P.kwargs) -> list[T]:
         """Call a `Runner` method on every rank at once, and return the results in order of rank."""
 
     @abstractmethod
@@ -20,21 +25,19 @@ class Executor(ABC):
         """Raise `EngineFailure` if a rank is gone. It may be called while a step runs."""
 
     def run(self, plan: Plan) -> Outcome:
-        outcome: Outcome = self.call("run", plan)[0]
-        return outcome
+        return self.call(Runner.run, plan)[0]
 
     def advance(self, plan: Plan | None) -> Outcome | None:
         """Start this plan, then wait for the one that was started before it. Only if the ranks overlap steps."""
-        outcome: Outcome | None = self.call("advance", plan)[0]
-        return outcome
+        return self.call(Runner.advance, plan)[0]
 
 
 class LocalExecutor(Executor):
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.runner = Runner(blueprint)
+    def __init__(self, resolved: ResolvedConfig) -> None:
+        self.runner = Runner(resolved)
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        return [getattr(self.runner, method)(*arguments)]
+    def call(self, method: RunnerMethod[P, T], *arguments: P.args, **keywords: P.kwargs) -> list[T]:
+        return [method(self.runner, *arguments, **keywords)]
 
     def close(self) -> None:
         self.runner.close()

@@ -3,7 +3,7 @@
 import os
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,26 +12,26 @@ from typing import Any
 import torch
 
 from kvferry.engine.execution.runner import Runner
-from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.kernels.collective import Rendezvous
 from kvferry.kernels.host import numa_nodes, usable_cores
 
 
 class Rank:
-    def start(self, blueprint: Blueprint, group: Rendezvous) -> None:
-        if blueprint.device == "cpu":
+    def start(self, resolved: ResolvedConfig, group: Rendezvous) -> None:
+        if resolved.platform.host_threads:
             threads = max(1, usable_cores() // group.local_size)
             # Before loading, so that the weights land in the node's own memory.
             if cores := cores_of_rank(numa_nodes(), group.local_rank, group.local_size):
                 os.sched_setaffinity(0, cores)
                 threads = min(threads, len(cores))
-            settings = blueprint.settings.model_copy(update={"threads": blueprint.settings.threads or threads})
-            blueprint = replace(blueprint, settings=settings)
+            settings = resolved.settings.model_copy(update={"threads": resolved.settings.threads or threads})
+            resolved = replace(resolved, settings=settings)
             torch.set_num_threads(1)  # torch's idle threads would spin on the other ranks' cores
-        self._runner = Runner(blueprint, group)
+        self._runner = Runner(resolved, group)
 
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._runner, method)(*arguments)
+    def call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        return method(self._runner, *arguments, **keywords)
 
 
 def cores_of_rank(nodes: list[set[int]], local_rank: int, local_size: int) -> set[int] | None:
@@ -43,7 +43,7 @@ def cores_of_rank(nodes: list[set[int]], local_rank: int, local_size: int) -> se
 
 
 @contextmanager
-def meeting(hosts: Sequence[str], gpus: Sequence[int], address: str, port: int) -> Iterator[list[Rendezvous]]:
+def rendezvous(hosts: Sequence[str], gpus: Sequence[int], address: str, port: int) -> Iterator[list[Rendezvous]]:
     """Each rank's rendezvous. Start the ranks inside: then their shared memory loses its name, and dies with them."""
     folder = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
     path = Path(folder) / f"kvferry-{uuid.uuid4().hex}"

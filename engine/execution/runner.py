@@ -1,6 +1,6 @@
 """One rank: its shard of the model, its KV store and swap space, and the steps that it runs on them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -13,15 +13,15 @@ from torch import Tensor
 from kvferry.engine.cache.layout import HOLE, CacheLayout
 from kvferry.engine.cache.messages import Copy
 from kvferry.engine.errors import ConfigError
-from kvferry.engine.execution.heaviest import heaviest_plans
-from kvferry.engine.execution.sizing import HEAD_ROWS, kv_memory, size_cache
-from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.execution.profile_run import profile_plans
+from kvferry.engine.execution.sizing import head_rows, kv_memory, size_cache
+from kvferry.engine.loading.loader import load_weights
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.models.decoder import Decoder
-from kvferry.engine.models.loader import load_weights
-from kvferry.engine.models.shard import Shard, within
-from kvferry.engine.plan import Chunk, Outcome, Pick, Plan, Score
-from kvferry.engine.sampling.queued import queue_descriptions, queue_samples
-from kvferry.engine.sampling.sampler import describe, sample
+from kvferry.engine.models.shard import Shard
+from kvferry.engine.plan import Chunk, Outcome, Plan, Sample, SamplingMetadata, Score
+from kvferry.engine.request import TokenLogprobs
+from kvferry.engine.sampling.sampler import Sampler
 from kvferry.engine.sizes import format_size
 from kvferry.kernels.collective import ALONE, Rendezvous
 from kvferry.kernels.contract import (
@@ -34,8 +34,9 @@ from kvferry.kernels.contract import (
     QueuedBackend,
     StaticBackend,
 )
-from kvferry.kernels.devices import DeviceMissing, describe_gpu, device_memory, open_backend
+from kvferry.kernels.devices import open_backend
 from kvferry.kernels.operands import Batch, Bounds
+from kvferry.kernels.platform import DeviceMissing
 from kvferry.kernels.selection import NoBackend
 
 
@@ -44,151 +45,131 @@ class Traits(NamedTuple):
 
     dtype: torch.dtype
     kv_dtype: torch.dtype
-    overlaps: bool  # it has `advance`
+    overlaps: bool  # a step may start before the last one's tokens are read
 
 
 class Runner:
-    def __init__(self, blueprint: Blueprint, group: Rendezvous = ALONE) -> None:
-        settings, self.shard = blueprint.settings, blueprint.shards[group.rank]
-        name = settings.attention_backend
+    def __init__(self, resolved: ResolvedConfig, group: Rendezvous = ALONE) -> None:
+        settings, self.shard = resolved.settings, resolved.shards[group.rank]
+        platform = resolved.platform
         try:
-            if blueprint.device == "cuda":
-                blueprint = blueprint.fitted_to(describe_gpu(group.gpu))
-            self.blueprint, self._memory = blueprint, device_memory(blueprint.device, name, group)
+            platform.require(group.gpu + 1, group.size)
+            self.resolved = resolved = resolved.fitted_to(platform.gpu(group.gpu))
+            self._memory = platform.memory(group.gpu, group.local_size)
             # Refuse what can't work before any download.
-            self._estimate = size_cache(blueprint, kv_memory(blueprint, self._memory), quiet=True)
-            needs = blueprint.needs(self.shard)
-            self.backend = open_backend(blueprint.device, name, settings.threads, group, needs)
-            self._model = _load_model(blueprint, self.shard, self.backend)
+            self._estimate = size_cache(resolved, kv_memory(resolved, self._memory), quiet=True)
+            needs = resolved.needs(self.shard)
+            self.backend = open_backend(platform.name, settings.attention_backend, settings.threads, group, needs)
+            self._model = _load_model(resolved, self.shard, self.backend)
         except (DeviceMissing, NoBackend) as error:
             raise ConfigError(str(error)) from None
         except torch.OutOfMemoryError:
             raise ConfigError(
-                f"The GPU has no room for {format_size(blueprint.weight_bytes[group.rank])} of weights. "
+                f"The GPU has no room for {format_size(resolved.weight_bytes[group.rank])} of weights. "
                 "Stop the other processes that use it, or raise tensor_parallel_size."
             ) from None
-        self._queue = self.backend if isinstance(self.backend, QueuedBackend) else None
+        self._sampler, self._head_rows = Sampler(self.backend), head_rows(settings)
+        self._overlaps = isinstance(self.backend, QueuedBackend) and not settings.enforce_eager
+        self._kv_heads = self.shard.kv_heads(resolved.kv_shape(Shard()).kv_heads)
         self._pending: Callable[[], Outcome] | None = None
         self._sampled: Tensor | None = None  # the last step's tokens, on the device
 
     def traits(self) -> Traits:
-        overlaps = self._queue is not None and not self.blueprint.settings.enforce_eager
-        return Traits(self.blueprint.dtype, self.blueprint.kv_dtype, overlaps)
+        return Traits(self.resolved.dtype, self.resolved.kv_dtype, self._overlaps)
 
     def kv_memory(self) -> int:
-        self._enter_thread()
-        measured = self._profile(self._queue) if self._queue and self._queue.memory_use() else None
-        return kv_memory(self.blueprint, self._memory, measured)
+        self.backend.enter_thread()
+        return kv_memory(self.resolved, self._memory, self._profile() if self.backend.memory_use() else None)
 
     def allocate(self, layout: CacheLayout, max_model_len: int) -> None:
-        self._enter_thread()
-        blueprint, settings = self.blueprint, self.blueprint.settings
-        self.store = self.backend.new_store(blueprint.kv_shape(self.shard), layout.num_blocks)
+        backend, resolved, settings = self.backend, self.resolved, self.resolved.settings
+        backend.enter_thread()
+        self.store = backend.new_store(resolved.kv_shape(self.shard), layout.num_blocks)
         self._swap = self.store.new_swap(layout.num_swap_blocks)
         self._forward, self._head = self._model(self.store, max_model_len)
-        sequences = min(settings.max_num_seqs, layout.chunk)
-        bounds = Bounds(len(layout.windows), sequences, layout.blocks_for(max_model_len))
-        if isinstance(self.backend, StaticBackend):
+        bounds = Bounds(len(layout.groups), min(settings.max_num_seqs, layout.chunk), layout.blocks_for(max_model_len))
+        if isinstance(backend, StaticBackend):
             rows = min(layout.chunk, max_model_len)
-            self._forward, self._head = self.backend.compile_ahead(self._forward, self._head, rows, HEAD_ROWS, bounds)
+            self._forward, self._head = backend.compile_ahead(self._forward, self._head, rows, self._head_rows, bounds)
         elif not settings.enforce_eager:
-            self._forward = self.backend.compile(self._forward, layout.chunk)
-            if len(blueprint.shards) == 1:  # ranks join their logits in Python
-                width = blueprint.spec.embedding_size or blueprint.spec.hidden_size
-                self._head = self.backend.compile_head(self._head, width, HEAD_ROWS)
-        if self._queue and not settings.enforce_eager:
-            self._forward = self._queue.capture(self._forward, bounds)
+            self._forward = backend.capture(backend.compile(self._forward, layout.chunk), bounds)
+            if self.shard.ranks == 1:  # ranks join their logits in Python
+                self._head = backend.compile_head(self._head, resolved.spec.output_size, self._head_rows)
 
     def run(self, plan: Plan) -> Outcome:
-        """Only rank 0 samples; the others return an empty outcome."""
-        if self._queue:
-            return self._start(self._queue, plan)()
-        self._move(plan.copies)
-        if not plan.chunks:
-            return Outcome([], [])
-        hidden = self._hidden(plan)
-        outcome = Outcome([], [], _sums(hidden, plan))
-        for logits, scores, picks in self._logits(hidden, plan):
-            outcome.scores.extend(describe(logits[row].log_softmax(-1), token, top) for row, token, top in scores)
-            if picks:
-                outcome.samples.extend(sample(self.backend, logits, picks))
-        return outcome
+        """Only rank 0 samples. The others return an empty outcome."""
+        return self._start(plan)()
 
     def advance(self, plan: Plan | None) -> Outcome | None:
         """Queue this plan, so that the device has work when it finishes the last one. Returns that one's outcome."""
-        assert self._queue
         last, self._pending = self._pending, None
-        self._pending = self._start(self._queue, plan) if plan else None
+        self._pending = self._start(plan) if plan else None
         return last() if last else None
 
     def export(self, blocks: list[int]) -> NDArray[np.uint8]:
         """This rank's heads in the portable layout. As bytes: they cross processes faster than a tensor does."""
-        self._enter_thread()
-        own = within(self.shard.kv_heads, self.shard.own.kv_heads)
-        return self.store.export_blocks(blocks).view(torch.uint8).numpy()[..., own, :]
+        self.backend.enter_thread()
+        return self.store.export_blocks(blocks).view(torch.uint8).numpy()[..., self._kv_heads.own_part, :]
 
     def close(self) -> None:
         self.backend.close()
 
-    def _enter_thread(self) -> None:
-        if self._queue:
-            self._queue.enter_thread()
-
-    def _profile(self, queue: QueuedBackend) -> MemoryUse | None:
-        """Everything but the cache is as it will be, graphs included."""
+    def _profile(self) -> MemoryUse | None:
+        """The peak of the largest steps. Everything but the cache is as it will be, graphs included."""
         layout, context = self._estimate
         try:
             self.allocate(replace(layout, num_blocks=1), context)
-            for plan in heaviest_plans(layout, context, self.blueprint.settings.max_num_seqs):
+            for plan in profile_plans(layout, context, self.resolved.settings.max_num_seqs, self._head_rows):
                 self.run(plan)
         except torch.OutOfMemoryError:
             raise ConfigError(
                 f"A step of {layout.chunk:,} tokens at a context of {context:,} doesn't fit on the GPU beside the "
                 "weights. Lower max_num_batched_tokens or max_model_len, or raise tensor_parallel_size."
             ) from None
-        measured = queue.memory_use()
+        measured = self.backend.memory_use()
         del self.store, self._swap, self._head, self._forward
-        queue.release_memory()
+        self.backend.release_memory()
         return measured
 
-    def _start(self, queue: QueuedBackend, plan: Plan) -> Callable[[], Outcome]:
-        """`run`, up to where it would wait for the device."""
-        queue.enter_thread()
+    def _start(self, plan: Plan) -> Callable[[], Outcome]:
+        """Queue a step, and return a function that waits for it. On a CPU the work is done by then."""
+        self.backend.enter_thread()
         self._move(plan.copies)
         if not plan.chunks:
             return lambda: Outcome([], [])
-        hidden = self._hidden(plan)
-        tokens, samples, descriptions, sums = [], [], [], _sums(hidden, plan)
-        for logits, scores, picks in self._logits(hidden, plan):
-            if scores:
-                rows, wanted, tops = map(list, zip(*scores, strict=True))
-                given = queue.upload(torch.tensor(wanted))
-                descriptions.append(queue_descriptions(queue, logits.log_softmax(-1), rows, given, tops))
-            if picks:
-                drawn, wait = queue_samples(queue, logits, picks)
-                tokens.append(drawn)
-                samples.append(wait)
-        if plan.picks:  # the other ranks get rank 0's tokens through a sum
-            own = torch.cat(tokens) if tokens else torch.zeros(len(plan.picks), dtype=torch.int64, device=queue.device)
-            self._sampled = queue.all_reduce(own)
-        return lambda: Outcome(
-            [each for wait in samples for each in wait()], [each for wait in descriptions for each in wait()], sums
-        )
+        hidden = self._forward(_batch(plan.chunks, self._sampled))
+        sums, scores = _sums(hidden, plan), self._score(hidden, plan.scores)
+        samples = self._sample(hidden, plan.samplings) if plan.samplings else list
+        return lambda: Outcome(samples(), [each for wait in scores for each in wait()], sums)
 
-    def _hidden(self, plan: Plan) -> Tensor:
-        batch = _batch(plan.chunks)
-        return self._forward(replace(batch, carried=self._sampled) if self._queue else batch)
+    def _sample(self, hidden: Tensor, samplings: list[SamplingMetadata]) -> Callable[[], list[Sample]]:
+        """The head runs once, on all the rows that are sampled."""
+        place = {row: index for index, row in enumerate(sorted({each.row for each in samplings}))}
+        logits = self._head(self._select(hidden, list(place)))
+        wait: Callable[[], list[Sample]] = list
+        if self.shard.rank == 0:
+            tokens, wait = self._sampler.sample(logits, [each._replace(row=place[each.row]) for each in samplings])
+        else:
+            tokens = torch.zeros(len(samplings), dtype=torch.int64, device=logits.device)
+        if self._overlaps:  # the other ranks get rank 0's tokens through a sum
+            self._sampled = self.backend.all_reduce(tokens)
+        return wait
 
-    def _logits(self, hidden: Tensor, plan: Plan) -> Iterator[tuple[Tensor, list[Score], list[tuple[int, Pick]]]]:
-        """Yields, on rank 0, logits with the scores and picks that want them, by their rows there."""
-        rows = sorted({pick.row for pick in plan.picks} | {score.row for score in plan.scores})
-        for start in range(0, len(rows), HEAD_ROWS):
-            wanted = rows[start : start + HEAD_ROWS]
-            logits = self._head(_select(hidden, wanted))
+    def _score(self, hidden: Tensor, scores: list[Score]) -> list[Callable[[], list[TokenLogprobs]]]:
+        """A prompt's logprobs, in parts: a whole chunk's logits could take gigabytes."""
+        waits = []
+        for start in range(0, len(scores), self._head_rows):
+            rows, tokens, tops = map(list, zip(*scores[start : start + self._head_rows], strict=True))
+            logits = self._head(self._select(hidden, rows))
             if self.shard.rank == 0:
-                place = {row: index for index, row in enumerate(wanted)}
-                scores = [score._replace(row=place[score.row]) for score in plan.scores if score.row in place]
-                yield logits, scores, [(place[pick.row], pick) for pick in plan.picks if pick.row in place]
+                waits.append(self._sampler.score(logits, tokens, tops))
+        return waits
+
+    def _select(self, hidden: Tensor, rows: list[int]) -> Tensor:
+        """`rows` ascend."""
+        if rows[-1] - rows[0] + 1 == len(rows):
+            return hidden if len(rows) == len(hidden) else hidden[rows[0] : rows[-1] + 1]
+        return hidden.index_select(0, self.backend.upload(torch.tensor(rows)))
 
     def _move(self, copies: list[Copy]) -> None:
         most = max(1, SWAP_BYTES_AT_ONCE // self.store.shape.block_bytes)
@@ -206,27 +187,29 @@ class Runner:
                         self.store.import_blocks(targets[part], self._own_heads(data[part]))
 
     def _own_heads(self, blocks: list[NDArray[np.uint8]]) -> Tensor:
-        heads = self.shard.kv_heads
+        heads = self._kv_heads.held
         own = np.stack([block[..., heads.start : heads.stop, :] for block in blocks])
         return torch.from_numpy(own).view(self.store.shape.dtype)
 
 
-def _load_model(blueprint: Blueprint, shard: Shard, backend: Backend) -> Callable[[KVStore, int], tuple[Forward, Head]]:
+def _load_model(
+    resolved: ResolvedConfig, shard: Shard, backend: Backend
+) -> Callable[[KVStore, int], tuple[Forward, Head]]:
     """Load the weights. The result takes the store and the context's length, which are settled later."""
-    if blueprint.device == "openvino":
-        from kvferry.engine.models.openvino import load_graph  # imports OpenVINO
+    if resolved.platform.traces_model:
+        from kvferry.engine.loading.openvino import load_graph  # imports OpenVINO
 
-        return load_graph(blueprint, backend)
-    weights = load_weights(blueprint, shard, backend)
+        return load_graph(resolved, backend)
+    weights = load_weights(resolved, shard, backend)
 
     def bind(store: KVStore, context: int) -> tuple[Forward, Head]:
-        decoder = Decoder(blueprint, shard, backend, weights, store, context)
+        decoder = Decoder(resolved.spec, shard, backend, weights, store, context)
         return decoder.forward, decoder.logits
 
     return bind
 
 
-def _batch(chunks: list[Chunk]) -> Batch:
+def _batch(chunks: list[Chunk], carried: Tensor | None) -> Batch:
     width = max(len(table) for chunk in chunks for table in chunk.tables)
     tables = np.full((len(chunks[0].tables), len(chunks), width), HOLE, np.int32)
     token_ids: list[int] = []
@@ -237,17 +220,11 @@ def _batch(chunks: list[Chunk]) -> Batch:
         for group, table in enumerate(chunk.tables):
             tables[group, sequence, : len(table)] = table
     starts = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
-    return Batch(np.array(token_ids, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), tables)
+    return Batch(
+        np.array(token_ids, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), tables, carried
+    )
 
 
 def _sums(hidden: Tensor, plan: Plan) -> list[NDArray[np.float64]]:
     """In float64, so that where a prompt was cut into chunks is lost in the rounding to float32."""
     return [hidden[rows].float().cpu().numpy().sum(0, dtype=np.float64) for rows in plan.pools]
-
-
-def _select(hidden: Tensor, rows: list[int]) -> Tensor:
-    if len(rows) == hidden.shape[0]:
-        return hidden
-    if rows[-1] - rows[0] + 1 == len(rows):
-        return hidden[rows[0] : rows[-1] + 1]
-    return torch.stack([hidden[row] for row in rows])

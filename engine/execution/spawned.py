@@ -1,56 +1,50 @@
 """Tensor-parallel ranks as child processes, for `LLM`. Run as a module, this is the child."""
 
-import os
-import subprocess
-import threading
+import contextlib
 import traceback
-import weakref
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
 from kvferry.engine.errors import ConfigError, EngineFailure
-from kvferry.engine.execution.executor import Executor
-from kvferry.engine.execution.ranks import Rank, meeting
-from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.execution.executor import Executor, P, RunnerMethod, T
+from kvferry.engine.execution.ranks import Rank, rendezvous
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.ports import free_port
-from kvferry.kernels.children import parent_connection, start_child
-from kvferry.kernels.devices import DeviceMissing, require_gpus, require_neuron_cores
+from kvferry.kernels.children import Child, parent_connection
+from kvferry.kernels.platform import DeviceMissing
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]  # a method of `Rank`, with its arguments
 
 
 class SpawnedRanks(Executor):
-    def __init__(self, blueprint: Blueprint) -> None:
-        size = len(blueprint.shards)
+    def __init__(self, resolved: ResolvedConfig) -> None:
+        size = len(resolved.shards)
         try:
-            require_gpus(size if blueprint.device == "cuda" else 0)
-            if blueprint.device == "neuron":
-                require_neuron_cores(size)
+            resolved.platform.require(size, size)
         except DeviceMissing as error:
             raise ConfigError(str(error)) from None
-        self._processes: list[subprocess.Popen[bytes]] = []
-        self._connections: list[Connection] = []
-        self._stop = weakref.finalize(self, _stop, self._processes)
-        for _ in range(size):
-            process, connection = start_child(__name__, stdin=subprocess.PIPE)
-            self._processes.append(process)
-            self._connections.append(connection)
-        with meeting(["local"] * size, list(range(size)), "127.0.0.1", free_port()) as groups:
-            self._call_each([("start", (blueprint, group)) for group in groups])
+        self.children = [Child(__name__) for _ in range(size)]
+        with rendezvous(["local"] * size, list(range(size)), "127.0.0.1", free_port()) as groups:
+            self._call_each([(Rank.start, (resolved, group), {}) for group in groups])
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        return self._call_each([("call", (method, *arguments))] * len(self._connections))
+    def call(self, method: RunnerMethod[P, T], *arguments: P.args, **keywords: P.kwargs) -> list[T]:
+        return self._call_each([(Rank.call, (method, *arguments), keywords)] * len(self.children))
 
     def close(self) -> None:
-        self._stop()
+        for child in self.children:
+            child.stop()
 
-    def _call_each(self, messages: list[tuple[str, tuple[Any, ...]]]) -> list[Any]:
-        if not self._stop.alive:
+    def _call_each(self, calls: Sequence[Call]) -> list[Any]:
+        if not self.children[0].stop.alive:
             raise EngineFailure("The ranks have been stopped, by an error or an interrupt. Create a new LLM.")
+        connections = [child.connection for child in self.children]
         results: dict[Any, Any] = {}
         try:
-            for connection, message in zip(self._connections, messages, strict=True):
-                connection.send(message)
-            while len(results) < len(messages):
-                for ready in wait([connection for connection in self._connections if connection not in results]):
+            for connection, call in zip(connections, calls, strict=True):
+                connection.send(call)
+            while len(results) < len(calls):
+                for ready in wait([connection for connection in connections if connection not in results]):
                     assert isinstance(ready, Connection)
                     results[ready] = ready.recv()
                     if isinstance(results[ready], Exception):
@@ -60,29 +54,15 @@ class SpawnedRanks(Executor):
             if isinstance(error, EOFError | ConnectionError):
                 raise EngineFailure("A tensor-parallel rank has died. Create a new LLM.") from None
             raise
-        return [results[connection] for connection in self._connections]
-
-
-def _stop(processes: list["subprocess.Popen[bytes]"]) -> None:
-    for process in processes:
-        process.kill()
-        process.communicate()
+        return [results[connection] for connection in connections]
 
 
 def _serve(connection: Connection) -> None:
-    def exit_with_parent() -> None:
-        os.read(0, 1)  # its pipe closes when it dies, even while this rank waits inside a step
-        os._exit(1)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
     rank = Rank()
     while True:
+        method, arguments, keywords = connection.recv()
         try:
-            method, arguments = connection.recv()
-        except EOFError:
-            return
-        try:
-            connection.send(getattr(rank, method)(*arguments))
+            connection.send(method(rank, *arguments, **keywords))
         except ConfigError as error:
             connection.send(error)
         except Exception:
@@ -90,4 +70,5 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(parent_connection())
+    with contextlib.suppress(EOFError):  # the parent has gone
+        _serve(parent_connection())

@@ -1,116 +1,98 @@
 """The one decoder, written against the kernel contract. It runs every family, whole or as one rank's shard."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvferry.engine.models.blueprint import Blueprint
-from kvferry.engine.models.loader import Weights
-from kvferry.engine.models.shard import Shard, within
-from kvferry.kernels.contract import Backend, KVStore, Matrix
-from kvferry.kernels.operands import AttentionLayer, Batch, Norm
+from kvferry.engine.cache.spec import LayerGroups
+from kvferry.engine.models.layers.part import Part, PartContext
+from kvferry.engine.models.rotary import Rotary
+from kvferry.engine.models.shard import Shard
+from kvferry.engine.models.spec import ModelSpec
+from kvferry.engine.models.weights import Weights
+from kvferry.kernels.contract import Backend, KVStore
+from kvferry.kernels.operands import Batch, Norm
 
 
-@dataclass(frozen=True)
-class Half:
-    """Attention or the MLP: a norm, a matrix in, a matrix out, and perhaps a norm of the result."""
+class Sublayer(NamedTuple):
+    """A mixer or a feed-forward part, with its norms."""
 
+    part: Part
     norm: Norm
-    widen: Matrix
-    narrow: Matrix
-    result_norm: Norm | None
+    post_norm: Norm | None
 
 
 class Decoder:
     def __init__(
-        self, blueprint: Blueprint, shard: Shard, backend: Backend, weights: Weights, store: KVStore, context: int
+        self, spec: ModelSpec, shard: Shard, backend: Backend, weights: Weights, store: KVStore, context: int
     ) -> None:
-        spec, matrices, norms = blueprint.spec, weights.matrices, weights.norms
-        self.spec, self.backend, self.store = spec, backend, store
-        self._matrices, self._final_norm = matrices, norms.get("final_norm")
-        self._vocabulary, self._sharded = shard.vocabulary, len(blueprint.shards) > 1
+        self.spec, self.backend, self._shard = spec, backend, shard
+        self._matrices, self._final_norm = weights.matrices, weights.norms.get("final_norm")
+        self._vocabularies = [replace(shard, rank=rank).span(spec.vocab_size) for rank in range(shard.ranks)]
+        dtype = self._matrices["embedding"].dtype
         # Where all ranks run one graph, a rank's place among them is data.
-        seats = torch.eye(len(blueprint.shards), dtype=blueprint.dtype)
-        self._seat = seats[shard.rank, :, None].to(backend.device) if shard.core else None
-        self._own_logits = [within(each.vocabulary, each.own.vocabulary) for each in blueprint.shards]
+        self._place = (
+            torch.eye(shard.ranks, dtype=dtype)[shard.rank, :, None].to(backend.device) if shard.even else None
+        )
         # Rounded to the weights' type, as it was in training.
-        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=blueprint.dtype))
-        tables = {each: each.table(spec.head_dim, context).to(backend.device) for each in set(spec.rotaries) if each}
-        self._layers: list[tuple[Half, AttentionLayer, Half]] = []
-        for n, (window, rotary) in enumerate(zip(spec.windows, spec.rotaries, strict=True)):
-            attention = AttentionLayer(
-                *blueprint.groups.places[n],
-                heads=len(shard.heads),
-                scale=spec.attention_scale or spec.head_dim**-0.5,
-                window=window,
-                soft_cap=spec.attention_cap,
-                rotary=tables[rotary] if rotary else None,
-                query_norm=norms.get(f"{n}.query_norm"),
-                key_norm=norms.get(f"{n}.key_norm"),
-            )
-            first, second = (
-                Half(
-                    norms[f"{n}.{norm}"],
-                    matrices[f"{n}.{widen}"],
-                    matrices[f"{n}.{narrow}"],
-                    norms.get(f"{n}.{narrow}_norm"),
-                )
-                for norm, widen, narrow in (("attention_norm", "qkv", "output"), ("mlp_norm", "up", "down"))
-            )
-            self._layers.append((first, attention, second))
+        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype))
+
+        @cache
+        def rotary_table(rotary: Rotary, head_dim: int) -> Tensor:
+            return rotary.table(head_dim, context).to(backend.device)
+
+        self._sublayers = []
+        places = LayerGroups.of([layer.mixer.cache for layer in spec.layers]).places
+        for number, layer in enumerate(spec.layers):
+            for role, part in zip(layer._fields, layer, strict=True):
+                matrices, norms = weights.under(f"{number}.{role}.")
+                built = part.build(PartContext(backend, shard, matrices, norms, store, places[number], rotary_table))
+                self._sublayers.append(Sublayer(built, norms["norm"], norms.get("post_norm")))
 
     def forward(self, batch: Batch) -> Tensor:
         """The last hidden state of each row. Writes the rows' keys and values to the store."""
-        backend, store = self.backend, self.store
         x = self._embed(batch)  # [rows, hidden]
-        for first, attention, second in self._layers:
-            qkv = backend.linear(self._enter(x, first), first.widen)  # [rows, (heads + 2 * kv_heads) * dim]
-            queries = backend.rotate_and_cache(qkv, store, attention, batch)  # [rows, heads * dim]
-            x = self._leave(x, backend.attention(queries, store, attention, batch), first)
-            wide = backend.linear(self._enter(x, second), second.widen, activation=self.spec.activation)  # [rows, mlp]
-            x = self._leave(x, wide, second)
+        for sublayer in self._sublayers:
+            x = self._apply(sublayer, x, batch)
         if self._final_norm:
-            x = backend.norm(x, self._final_norm)
-        return backend.linear(x, self._matrices["project_out"]) if "project_out" in self._matrices else x
+            x = self.backend.norm(x, self._final_norm)
+        return self.backend.linear(x, self._matrices["project_out"]) if "project_out" in self._matrices else x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocabulary], on every rank."""
         head = self._matrices.get("head") or self._matrices["embedding"]
         logits = self.backend.linear(hidden, head, soft_cap=self.spec.logit_cap)
-        if self._seat is not None:
-            parts = self.backend.all_reduce(logits[:, None] * self._seat)  # [rows, rank, vocabulary of a rank]
-            logits = torch.cat([parts[:, rank, own] for rank, own in enumerate(self._own_logits)], 1)
-        elif self._sharded:
-            own = self._vocabulary
-            logits = self.backend.all_reduce(
-                torch.nn.functional.pad(logits, (own.start, self.spec.vocab_size - own.stop))
-            )
+        if self._place is not None:
+            parts = self.backend.all_reduce(logits[:, None] * self._place)  # [rows, rank, vocabulary of a rank]
+            logits = torch.cat([parts[:, rank, span.own_part] for rank, span in enumerate(self._vocabularies)], 1)
+        elif self._shard.ranks > 1:
+            own = self._vocabularies[self._shard.rank].own
+            padded = torch.nn.functional.pad(logits, (own.start, self.spec.vocab_size - own.stop))
+            logits = self.backend.all_reduce(padded)
         return logits.float()
 
     def _embed(self, batch: Batch) -> Tensor:
-        backend, matrices = self.backend, self._matrices
-        x = backend.embed(matrices["embedding"], batch, offset=-self._vocabulary.start, scale=self._embedding_scale)
-        if self._sharded:
+        backend, matrices, first = self.backend, self._matrices, self._vocabularies[self._shard.rank].held.start
+        x = backend.embed(matrices["embedding"], batch, offset=-first, scale=self._embedding_scale)
+        if self._shard.ranks > 1:
             x = backend.all_reduce(x)
         if "project_in" in matrices:
             x = backend.linear(x, matrices["project_in"])
-        if "positions" in matrices:
-            x = backend.embed(
-                matrices["positions"], batch, by_position=True, offset=self.spec.position_offset, add_to=x
-            )
+        if table := matrices.get("positions"):
+            x = backend.embed(table, batch, by_position=True, offset=self.spec.position_offset, add_to=x)
         return x
 
-    def _enter(self, x: Tensor, half: Half) -> Tensor:
-        return self.backend.norm(x, half.norm) if self.spec.norm_first else x
-
-    def _leave(self, x: Tensor, inner: Tensor, half: Half) -> Tensor:
-        """Project back, sum over the ranks and add to the residual, in as few operations as the model allows."""
-        backend, residual = self.backend, None if half.result_norm else x
-        if self._sharded:
-            y = backend.all_reduce(backend.linear(inner, half.narrow), add_to=residual)
+    def _apply(self, sublayer: Sublayer, x: Tensor, batch: Batch) -> Tensor:
+        """Run the part, sum over the ranks and add to the residual, in as few operations as the model allows."""
+        backend, (part, norm, post_norm) = self.backend, sublayer
+        inner, residual = backend.norm(x, norm) if self.spec.norm_first else x, None if post_norm else x
+        if self._shard.ranks > 1:
+            y = backend.all_reduce(part(inner, batch, None), add_to=residual)
         else:
-            y = backend.linear(inner, half.narrow, add_to=residual)
-        if half.result_norm:
-            y = backend.norm(y, half.result_norm, add_to=x)
-        return y if self.spec.norm_first else backend.norm(y, half.norm)
+            y = part(inner, batch, residual)
+        if post_norm:
+            y = backend.norm(y, post_norm, add_to=x)
+        return y if self.spec.norm_first else backend.norm(y, norm)

@@ -1,62 +1,56 @@
-"""Which part of a model each tensor-parallel rank holds."""
+"""How tensor-parallel ranks share out a dimension."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from kvferry.engine.errors import ConfigError
-from kvferry.engine.models.spec import ModelSpec
+
+class Span(NamedTuple):
+    held: range
+    own: range  # what this rank answers for. The rest of `held` is a neighbour's, and must add nothing to a sum
+
+    @property
+    def own_part(self) -> slice:
+        """Where `own` lies within `held`."""
+        return slice(self.own.start - self.held.start, self.own.stop - self.held.start)
+
+    def scaled(self, width: int, before: int = 0) -> "Span":
+        """From heads to their channels, after `before` other heads."""
+        return Span(*(range((before + each.start) * width, (before + each.stop) * width) for each in self))
 
 
 @dataclass(frozen=True)
 class Shard:
-    rank: int
-    heads: range
-    kv_heads: range
-    mlp: range
-    vocabulary: range
-    # Set by `evened`: the part that this rank answers for. The rest is a neighbour's, and must add nothing to a sum.
-    core: "Shard | None" = None
+    rank: int = 0
+    ranks: int = 1
+    even: bool = False  # all ranks run one graph, so each holds as much as the largest share
 
-    @property
-    def own(self) -> "Shard":
-        return self.core or self
+    def span(self, total: int) -> Span:
+        return self._widened([_share(range(total), rank, self.ranks) for rank in range(self.ranks)], total)
 
-    @classmethod
-    def of(cls, spec: ModelSpec, rank: int = 0, ranks: int = 1) -> "Shard":
-        """Ranks take whole groups of heads. With more ranks than groups, several hold a KV head and split its group."""
-        if ranks > spec.heads:
-            raise ConfigError(f"tensor_parallel_size is {ranks}, but the model has only {spec.heads} heads. Lower it.")
-        group = spec.heads // spec.kv_heads
-        if ranks <= spec.kv_heads:
-            kv_heads = _share(range(spec.kv_heads), rank, ranks)
-            heads = range(kv_heads.start * group, kv_heads.stop * group)
-        else:
-            teams = [_share(range(ranks), kv_head, spec.kv_heads) for kv_head in range(spec.kv_heads)]
-            kv_head, team = next((kv_head, team) for kv_head, team in enumerate(teams) if rank in team)
-            kv_heads = range(kv_head, kv_head + 1)
-            heads = _share(range(kv_head * group, (kv_head + 1) * group), rank - team.start, len(team))
-        mlp, vocabulary = (_share(range(n), rank, ranks) for n in (spec.mlp_size, spec.vocab_size))
-        return cls(rank, heads, kv_heads, mlp, vocabulary)
+    def kv_heads(self, total: int) -> Span:
+        """With more ranks than KV heads, several ranks hold the same one."""
+        return self._widened([self._team(rank, total)[0] for rank in range(self.ranks)], total)
 
+    def heads(self, total: int, kv_heads: int) -> Span:
+        """The query heads of this rank's KV heads. Ranks that hold the same KV head split its queries."""
+        group, shares = total // kv_heads, []
+        for rank in range(self.ranks):
+            own, team = self._team(rank, kv_heads)
+            shares.append(_share(range(own.start * group, own.stop * group), rank - team.start, len(team)))
+        return self._widened(shares, self.kv_heads(kv_heads).held.stop * group)
 
-def evened(shards: list[Shard], spec: ModelSpec) -> list[Shard]:
-    """Each widened to the size of the largest, for a device whose ranks must all run the same graph."""
+    def _team(self, rank: int, kv_heads: int) -> tuple[range, range]:
+        """A rank's KV heads, and the ranks that hold them."""
+        if self.ranks <= kv_heads:
+            return _share(range(kv_heads), rank, self.ranks), range(rank, rank + 1)
+        teams = (_share(range(self.ranks), head, kv_heads) for head in range(kv_heads))
+        return next((range(head, head + 1), team) for head, team in enumerate(teams) if rank in team)
 
-    def widen(shard: Shard, part: str, limit: int) -> range:
-        size = max(len(getattr(each, part)) for each in shards)
-        start = min(getattr(shard, part).start, limit - size)
-        return range(start, start + size)
-
-    result = []
-    for shard in shards:
-        kv_heads = widen(shard, "kv_heads", spec.kv_heads)
-        heads = widen(shard, "heads", kv_heads.stop * (spec.heads // spec.kv_heads))
-        mlp, vocabulary = widen(shard, "mlp", spec.mlp_size), widen(shard, "vocabulary", spec.vocab_size)
-        result.append(Shard(shard.rank, heads, kv_heads, mlp, vocabulary, shard))
-    return result
-
-
-def within(whole: range, part: range) -> slice:
-    return slice(part.start - whole.start, part.stop - whole.start)
+    def _widened(self, shares: list[range], limit: int) -> Span:
+        own = shares[self.rank]
+        size = max(map(len, shares)) if self.even else len(own)
+        start = min(own.start, limit - size)
+        return Span(range(start, start + size), own)
 
 
 def _share(whole: range, index: int, parts: int) -> range:

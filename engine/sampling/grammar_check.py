@@ -8,15 +8,13 @@ import contextlib
 import os
 import queue
 import signal
-import subprocess
 import threading
-import weakref
 from functools import lru_cache
 from multiprocessing.connection import Connection
 
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.sampling.grammars import Grammars
-from kvferry.kernels.children import parent_connection, start_child
+from kvferry.kernels.children import Child, parent_connection
 
 CPU_SECONDS = 0.8
 STACK_BYTES = 1 << 20  # less than any thread that later compiles it has
@@ -27,7 +25,7 @@ class GrammarCheck:
 
     def __init__(self, grammars: Grammars) -> None:
         self._grammars = grammars
-        self._idle: queue.SimpleQueue[Connection] = queue.SimpleQueue()
+        self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         self._problem = lru_cache(64)(self._ask)
 
     def __call__(self, grammar: str, param: str) -> str:
@@ -40,22 +38,12 @@ class GrammarCheck:
         try:
             child = self._idle.get_nowait()
         except queue.Empty:
-            child = self._start()
-        child.send(grammar)
-        problem: str | None = child.recv()
+            child = Child(__name__)
+            child.connection.send(self._grammars.arguments)
+        child.connection.send(grammar)
+        problem: str | None = child.connection.recv()
         self._idle.put(child)
         return problem
-
-    def _start(self) -> Connection:
-        process, child = start_child(__name__)
-        weakref.finalize(self, _stop, process)
-        child.send(self._grammars.arguments)
-        return child
-
-
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    process.kill()
-    process.wait()
 
 
 def _serve(parent: Connection) -> None:

@@ -2,18 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.params import StructuredOutputsParams
 from kvferry.engine.request import Limits, Request
-from kvferry.engine.sampling.constraints import StructuredOutputsParams
 from kvferry.engine.sampling.schemas import Unenforceable, enforceable
+from kvferry.engine.text.tools import CallFormat, ToolUse
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-    from kvferry.engine.models.source import ModelSource
+    from kvferry.engine.loading.source import ModelSource
 
 # Free whitespace would let a model pad for ever.
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -50,7 +51,23 @@ def expression(constraint: StructuredOutputsParams) -> str:
     return json_value({"type": "object"} if constraint.json_schema is None else constraint.json_schema)
 
 
-class Guide:
+def call_grammar(use: ToolUse, kind: CallFormat, marker: Callable[[str], str], otherwise: str | None) -> str:
+    """Where calls are optional, the reply may instead match `otherwise`, or be any text with no call."""
+    calls = re.sub(r"\([^()]*\)MORE", lambda more: more[0].replace("MORE", "*") if use.parallel else "", kind.grammar)
+    for name, text in (("OPEN", kind.opener), ("CLOSE", kind.closer)):
+        calls = calls.replace(name, marker(text)) if name in calls else calls
+    rules = ["start: calls" if use.required else "start: calls | other", f"calls: {calls}"]
+    rules.append("call: " + " | ".join(f"call{number}" for number in range(len(use.parameters))))
+    for number, (name, schema) in enumerate(use.parameters.items()):
+        head = f'{{"name": {json.dumps(name)}, "{kind.arguments_key}": '
+        rules += [f'call{number}: {literal(head)} arguments{number} "}}"', f"arguments{number}: {json_value(schema)}"]
+    if not use.required:
+        anything = r"/[^{\s](?s:.*)/" if kind.bare else "/(?s:.+)/"
+        rules += [f"other: {otherwise or 'TEXT'}", f"TEXT: {anything} & ~(/(?s:.*)/ {literal(kind.opener)} /(?s:.*)/)"]
+    return "\n".join(rules)
+
+
+class GrammarMatcher:
     """One choice's place in its grammar."""
 
     def __init__(self, matcher: "LLMatcher") -> None:
@@ -77,8 +94,8 @@ class Guide:
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
 
-    def copy(self) -> "Guide":
-        return Guide(self._matcher.deep_copy())
+    def copy(self) -> "GrammarMatcher":
+        return GrammarMatcher(self._matcher.deep_copy())
 
 
 class Grammars:
@@ -113,7 +130,7 @@ class Grammars:
         matcher.compute_bitmask()
         return _reason(matcher) if matcher.is_error() else None
 
-    def guides(self, request: Request) -> dict[int, Guide]:
+    def matchers(self, request: Request) -> dict[int, GrammarMatcher]:
         """For each choice, past the tokens that it already has."""
         assert request.grammar is not None
         start = self._matcher(request.grammar)
@@ -121,7 +138,7 @@ class Grammars:
         for choice, tokens in request.choices.items():
             if tokens:
                 matchers[choice].consume_tokens(tokens)
-        return {choice: Guide(matcher) for choice, matcher in matchers.items()}
+        return {choice: GrammarMatcher(matcher) for choice, matcher in matchers.items()}
 
     def _matcher(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher

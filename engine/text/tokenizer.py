@@ -10,8 +10,8 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import get_json_schema
 
 from kvferry.engine.errors import ConfigError, InvalidRequest
-from kvferry.engine.models.embedding import EmbeddingConfig
-from kvferry.engine.models.source import ModelSource
+from kvferry.engine.loading.embedding import EmbeddingConfig
+from kvferry.engine.loading.source import ModelSource
 from kvferry.engine.text.chat_template import ChatTemplate
 from kvferry.engine.text.messages import Message, normalized
 

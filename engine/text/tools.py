@@ -1,11 +1,9 @@
-"""How each family writes tool calls: constraining calls, and finding them in a reply."""
+"""How each family writes tool calls: and how to find them in a reply."""
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
-
-from kvferry.engine.sampling.grammars import json_value, literal
 
 FormatName = Literal["hermes", "llama3", "mistral"]
 
@@ -48,22 +46,6 @@ class Call(NamedTuple):
 
 def format_of(template: str) -> FormatName:
     return "mistral" if "[TOOL_CALLS]" in template else "llama3" if "ipython" in template else "hermes"
-
-
-def call_grammar(use: ToolUse, kind: CallFormat, marker: Callable[[str], str], otherwise: str | None) -> str:
-    """Where calls are optional, the reply may instead match `otherwise`, or be any text with no call."""
-    calls = re.sub(r"\([^()]*\)MORE", lambda more: more[0].replace("MORE", "*") if use.parallel else "", kind.grammar)
-    for name, text in (("OPEN", kind.opener), ("CLOSE", kind.closer)):
-        calls = calls.replace(name, marker(text)) if name in calls else calls
-    rules = ["start: calls" if use.required else "start: calls | other", f"calls: {calls}"]
-    rules.append("call: " + " | ".join(f"call{number}" for number in range(len(use.parameters))))
-    for number, (name, schema) in enumerate(use.parameters.items()):
-        head = f'{{"name": {json.dumps(name)}, "{kind.arguments_key}": '
-        rules += [f'call{number}: {literal(head)} arguments{number} "}}"', f"arguments{number}: {json_value(schema)}"]
-    if not use.required:
-        anything = r"/[^{\s](?s:.*)/" if kind.bare else "/(?s:.+)/"
-        rules += [f"other: {otherwise or 'TEXT'}", f"TEXT: {anything} & ~(/(?s:.*)/ {literal(kind.opener)} /(?s:.*)/)"]
-    return "\n".join(rules)
 
 
 class Nesting:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
-from kvferry.kernels.contract import AttentionKernel, Forward, Head, KVStore, Matrix, QuantizingBackend
+from kvferry.kernels.contract import AttentionKernel, Forward, Head, KVStore, Matrix, Placement, QuantizingBackend
 from kvferry.kernels.cpu import attention, draw, exchange, jit, rowwise
 from kvferry.kernels.cpu.launcher import Launcher
 from kvferry.kernels.cpu.products import embedding, float_product, integer_product
@@ -181,6 +181,10 @@ class CpuBackend(QuantizingBackend):
 
     def _result(self, rows: int, width: int, add_to: Tensor | None) -> Tensor:
         return self._launcher.output(rows, width) if add_to is None else _checked(add_to)
+
+
+def open_backend(placement: Placement) -> CpuBackend:
+    return CpuBackend(placement.thread_count, group=placement.group)
 
 
 def _form(matrix: CpuMatrix) -> tuple[torch.dtype | Coding, tuple[Argument, ...]]:

@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvferry.kernels.contract import AttentionKernel, Forward, KVStore, Matrix, MemoryUse, QueuedBackend
-from kvferry.kernels.cuda.attention.paged import PagedAttention
-from kvferry.kernels.cuda.draw import Lots, pick_plainly, queue_draws
+from kvferry.kernels.contract import AttentionKernel, Forward, KVStore, Matrix, MemoryUse, Placement, QueuedBackend
+from kvferry.kernels.cuda.draw import DrawBatch, queue_draws, sample_plainly
 from kvferry.kernels.cuda.graphs import DecodeGraphs
+from kvferry.kernels.cuda.paged import PagedAttention
 from kvferry.kernels.cuda.staging import Stager
 from kvferry.kernels.cuda.store import CudaStore
 from kvferry.kernels.cuda.streams import Streams
-from kvferry.kernels.devices import Placement
 from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
 from kvferry.kernels.reference.attention import ReferenceAttention
 from kvferry.kernels.reference.backend import DenseMatrix, ReferenceBackend, activate
@@ -94,7 +93,7 @@ class CudaBackend(ReferenceBackend, QueuedBackend):
         return QueuedBackend.draw(self, logits, draws)
 
     def queue_draws(self, logits: Tensor, draws: Sequence[Draw], floors: Tensor | None = None) -> Tensor:
-        return queue_draws(self.streams, self._pick, logits, draws, floors)
+        return queue_draws(self.streams, self._sample, logits, draws, floors)
 
     def capture(self, forward: Forward, bounds: Bounds) -> Forward:
         # A graph pads its batch, so a rank without one would sum tensors of another size than the others.
@@ -138,11 +137,11 @@ class CudaBackend(ReferenceBackend, QueuedBackend):
                 return self._fused.activate(parts, gated, activation, soft_cap)
         return activate(parts, gated, activation, soft_cap)
 
-    def _pick(self, logits: Tensor, lots: Lots) -> Tensor:
+    def _sample(self, logits: Tensor, batch: DrawBatch) -> Tensor:
         if self._fused:
             with self._or_without(FUSED.name):
-                return self._fused.pick(logits, lots)
-        return pick_plainly(logits, lots)
+                return self._fused.sample(logits, batch)
+        return sample_plainly(logits, batch)
 
     def _all_ranks_have(self, option: str) -> bool:
         return not self.all_reduce(self.upload(torch.tensor([int(option not in self.options)]))).item()

@@ -14,7 +14,7 @@ from kvferry.kernels.reference.draw import gumbel_noise
 DRAWS_AT_ONCE = 64  # sorting takes several times the logits' memory
 
 
-class Lots(NamedTuple):
+class DrawBatch(NamedTuple):
     """Draws on the device, with top-p worked into the floors. One entry each."""
 
     rows: Tensor
@@ -26,7 +26,7 @@ class Lots(NamedTuple):
 
 def queue_draws(
     streams: Streams,
-    pick: Callable[[Tensor, Lots], Tensor],
+    sample: Callable[[Tensor, DrawBatch], Tensor],
     logits: Tensor,
     draws: Sequence[Draw],
     floors: Tensor | None,
@@ -36,19 +36,23 @@ def queue_draws(
         return winners if rows == list(range(len(logits))) else winners[streams.upload(torch.tensor(rows))]
     peaks = logits.amax(-1)
     parts = [slice(start, start + DRAWS_AT_ONCE) for start in range(0, len(draws), DRAWS_AT_ONCE)]
-    lots = (_lots(streams, logits, peaks, draws[part], None if floors is None else floors[part]) for part in parts)
-    return torch.cat([pick(logits, each) for each in lots])
+    batch = (
+        _draw_batch(streams, logits, peaks, draws[part], None if floors is None else floors[part]) for part in parts
+    )
+    return torch.cat([sample(logits, each) for each in batch])
 
 
-def pick_plainly(logits: Tensor, lots: Lots) -> Tensor:
-    rows, keys, temperatures, peaks, floors = (column[:, None] for column in lots)
+def sample_plainly(logits: Tensor, batch: DrawBatch) -> Tensor:
+    rows, keys, temperatures, peaks, floors = (column[:, None] for column in batch)
     own = logits[rows[:, 0]]
     noise = gumbel_noise(keys, torch.arange(logits.shape[1], device=logits.device))
     scores = ((own - peaks) / temperatures + noise).masked_fill(own < floors, -torch.inf)
     return torch.where(temperatures > 0, scores, own).argmax(-1)
 
 
-def _lots(streams: Streams, logits: Tensor, peaks: Tensor, draws: Sequence[Draw], floors: Tensor | None) -> Lots:
+def _draw_batch(
+    streams: Streams, logits: Tensor, peaks: Tensor, draws: Sequence[Draw], floors: Tensor | None
+) -> DrawBatch:
     def column(field: str, dtype: type[np.generic]) -> Tensor:
         values = np.array([getattr(draw, field) for draw in draws], dtype)
         return streams.upload(torch.from_numpy(values.view(np.int64) if dtype is np.uint64 else values))
@@ -59,7 +63,7 @@ def _lots(streams: Streams, logits: Tensor, peaks: Tensor, draws: Sequence[Draw]
         some = streams.upload(torch.tensor(cut))
         top_p = column("top_p", np.float32)[some]
         floors.index_copy_(0, some, _nucleus_floors(logits[rows[some]], temperatures[some], floors[some], top_p))
-    return Lots(rows, column("key", np.uint64), temperatures, peaks[rows], floors)
+    return DrawBatch(rows, column("key", np.uint64), temperatures, peaks[rows], floors)
 
 
 def _nucleus_floors(logits: Tensor, temperatures: Tensor, floors: Tensor, top_p: Tensor) -> Tensor:

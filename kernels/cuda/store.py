@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.contract import SwapSpace
-from kvferry.kernels.cuda.conveyor import Conveyor
+from kvferry.kernels.cuda.block_copier import BlockCopier
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.operands import KVShape
 from kvferry.kernels.reference.store import ReferenceStore
@@ -28,7 +28,7 @@ class CudaStore(ReferenceStore):
 
     def __init__(self, shape: KVShape, num_blocks: int, streams: Streams) -> None:
         super().__init__(shape, num_blocks, streams.device)
-        self._streams, self._conveyor = streams, Conveyor(self._memory, shape, streams)
+        self._streams, self._copier = streams, BlockCopier(self._memory, shape, streams)
         self._layers = [(layer[0], layer[1]) for layer in self._memory]
 
     def _allocate(self, device: torch.device) -> Tensor:
@@ -47,50 +47,50 @@ class CudaStore(ReferenceStore):
             pages.flatten(0, 1).index_copy_(0, places, rows.to(pages))
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for part in self._conveyor.parts(len(sources)):
-            self._conveyor.copy(_pages(sources[part]), _pages(targets[part]))
+        for part in self._copier.parts(len(sources)):
+            self._copier.copy(_pages(sources[part]), _pages(targets[part]))
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
         result = torch.empty(len(blocks), *self.shape.portable, dtype=self.shape.dtype)
-        for part in self._conveyor.parts(len(blocks)):
+        for part in self._copier.parts(len(blocks)):
             landing = self._landing[: len(blocks[part])]
-            self._conveyor.to_host(_pages(blocks[part]), [landing])
-            self._conveyor.wait()
+            self._copier.to_host(_pages(blocks[part]), [landing])
+            self._copier.wait()
             result[part] = landing
         return result
 
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
-        for part in self._conveyor.parts(len(blocks)):
-            self._conveyor.wait()  # the last part may still be leaving the landing
-            self._conveyor.to_device([self._landing[: len(blocks[part])].copy_(data[part])], _pages(blocks[part]))
+        for part in self._copier.parts(len(blocks)):
+            self._copier.wait()  # the last part may still be leaving the landing
+            self._copier.to_device([self._landing[: len(blocks[part])].copy_(data[part])], _pages(blocks[part]))
 
     def new_swap(self, places: int) -> SwapSpace:
-        return PinnedSwap(self.shape, places, self._conveyor, self._streams)
+        return PinnedSwap(self.shape, places, self._copier, self._streams)
 
     @cached_property
     def _landing(self) -> Tensor:
         """Exports and imports pass through here, so that no caller holds on to pinned memory."""
-        return self._streams.pinned((self._conveyor.most, *self.shape.portable), self.shape.dtype)
+        return self._streams.pinned((self._copier.most, *self.shape.portable), self.shape.dtype)
 
 
 class PinnedSwap(SwapSpace):
     """Pinned a slab at a time, when first used. Only the side stream touches it, so the host never waits."""
 
-    def __init__(self, shape: KVShape, places: int, conveyor: Conveyor, streams: Streams) -> None:
-        self._shape, self._conveyor, self._streams = shape, conveyor, streams
+    def __init__(self, shape: KVShape, places: int, copier: BlockCopier, streams: Streams) -> None:
+        self._shape, self._copier, self._streams = shape, copier, streams
         self._per_slab = max(1, min(places, SLAB_BYTES // shape.block_bytes))
         self._slabs: dict[int, Tensor] = {}
         self._can_pin = True
 
     def swap_out(self, blocks: Sequence[int], places: Sequence[int]) -> None:
         ordered, pages = zip(*sorted(zip(places, _pages(blocks), strict=True)), strict=True)
-        for part in self._conveyor.parts(len(pages)):
-            self._conveyor.to_host(pages[part], self._runs(ordered[part]))
+        for part in self._copier.parts(len(pages)):
+            self._copier.to_host(pages[part], self._runs(ordered[part]))
 
     def swap_in(self, places: Sequence[int], blocks: Sequence[int]) -> None:
         ordered, pages = zip(*sorted(zip(places, _pages(blocks), strict=True)), strict=True)
-        for part in self._conveyor.parts(len(pages)):
-            self._conveyor.to_device(self._runs(ordered[part]), pages[part])
+        for part in self._copier.parts(len(pages)):
+            self._copier.to_device(self._runs(ordered[part]), pages[part])
 
     def _runs(self, places: Sequence[int]) -> list[Tensor]:
         """Neighbouring places make one transfer."""

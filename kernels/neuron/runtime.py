@@ -7,10 +7,10 @@ import threading
 import torch
 
 from kvferry.kernels.collective import Rendezvous
-from kvferry.kernels.contract import Backend
-from kvferry.kernels.devices import DeviceMissing, Placement
+from kvferry.kernels.contract import Backend, Placement
 from kvferry.kernels.host import cache_folder
 from kvferry.kernels.neuron.cores import VISIBLE, visible_cores
+from kvferry.kernels.platform import DeviceMissing
 
 # Without the second, the compiler may compute float32 products in bfloat16.
 COMPILER_FLAGS = {"--model-type": "transformer", "--auto-cast": "none"}

@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvferry.kernels.contract import AttentionKernel, Backend, Forward, Head, KVStore, Matrix
+from kvferry.kernels.contract import AttentionKernel, Backend, Forward, Head, KVStore, Matrix, Placement
 from kvferry.kernels.cpu.backend import CpuBackend
-from kvferry.kernels.devices import Placement
 from kvferry.kernels.openvino.compiled import Compiled
 from kvferry.kernels.openvino.library import Model, ov
 from kvferry.kernels.openvino.store import OpenVinoStore

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
-from kvferry.kernels.contract import KVStore, Matrix, QuantizingBackend
+from kvferry.kernels.contract import KVStore, Matrix, Placement, QuantizingBackend
 from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Draw, KVShape, Norm
 from kvferry.kernels.reference.attention import ReferenceAttention
 from kvferry.kernels.reference.draw import draw_token
@@ -119,6 +119,12 @@ class ReferenceBackend(QuantizingBackend):
 
     def _slots(self, batch: Batch, group: int, block_size: int) -> Tensor:
         return batch.slots(group, block_size)
+
+
+def open_backend(placement: Placement) -> ReferenceBackend:
+    if placement.threads or placement.group.size > 1:
+        torch.set_num_threads(placement.thread_count)
+    return ReferenceBackend("cpu", placement.group)
 
 
 def activate(parts: Tensor, gated: bool, activation: Activation | None, soft_cap: float | None) -> Tensor:

@@ -7,34 +7,34 @@ from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
 from kvferry.kernels.children import parent_connection
-from kvferry.kernels.selftest.process import START_SECONDS, Exam
+from kvferry.kernels.selftest.process import START_SECONDS, SelfTest
 
 
-def _stages(exam: Exam) -> Iterator[None]:
+def _stages(test: SelfTest) -> Iterator[None]:
     import torch
 
     from kvferry.kernels.collective import Rendezvous
     from kvferry.kernels.conformance import ALL_CHECKS, Case, Trial
-    from kvferry.kernels.devices import Placement, open_candidate
+    from kvferry.kernels.contract import Placement
 
     torch.set_num_threads(1)
     yield
-    backend = open_candidate(exam.candidate, Placement(2, Rendezvous(gpu=exam.gpu_index), exam.options, strict=True))
-    trial = Trial(backend, Case.of(exam.needs))
+    backend = test.candidate.open(Placement(2, Rendezvous(gpu=test.gpu_index), test.options, strict=True))
+    trial = Trial(backend, Case.of(test.needs))
     yield
-    for check in exam.checks:
+    for check in test.checks:
         ALL_CHECKS[check](trial)
         yield
 
 
 def _main(connection: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort here is an answer, not a crash to look into
-    exam: Exam = pickle.loads(connection.recv_bytes())
+    test: SelfTest = pickle.loads(connection.recv_bytes())
     try:
-        for _ in _stages(exam):
+        for _ in _stages(test):
             connection.send("")
             # If the parent is killed while a kernel hangs, nobody else would end this process.
-            faulthandler.dump_traceback_later(exam.candidate.patience + START_SECONDS, exit=True)
+            faulthandler.dump_traceback_later(test.candidate.patience + START_SECONDS, exit=True)
     except Exception as error:
         wrong = type(error).__name__ == "WrongNumbers"
         connection.send(f"gave wrong numbers: {error}" if wrong else f"raised {type(error).__name__}: {error}")

@@ -7,10 +7,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from multiprocessing.connection import Connection
 from typing import IO, NamedTuple
 
-from kvferry.kernels.children import start_child
+from kvferry.kernels.children import Child
 from kvferry.kernels.registry import Candidate, Gpu, Needs
 
 START, OPEN = "start", "open"  # the stages before the first check
@@ -19,7 +18,7 @@ EXIT_SECONDS = 10
 REASON_LENGTH = 400
 
 
-class Exam(NamedTuple):
+class SelfTest(NamedTuple):
     candidate: Candidate
     needs: Needs
     checks: tuple[str, ...]
@@ -36,20 +35,15 @@ class Failure(NamedTuple):
         return f"{'loading it' if self.stage in (START, OPEN) else self.stage} {self.what}"
 
 
-def first_failure(exam: Exam) -> Failure | None:
+def first_failure(test: SelfTest) -> Failure | None:
     """The child stops there: after a CUDA error, nothing else in a process can be trusted."""
     with tempfile.TemporaryFile() as output:
         env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        child, connection = start_child(
-            f"{__package__}.child", stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env
-        )
+        child = Child(f"{__package__}.child", stdout=output, stderr=output, env=env)
         try:
-            return _follow(exam, child, connection, output)
+            return _follow(test, child, output)
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(child.pid, signal.SIGKILL)  # with any compiler that it has started
-            child.wait()
-            connection.close()
+            child.stop()
 
 
 def one_line(text: str) -> str:
@@ -65,19 +59,19 @@ def ending(status: int, output: str) -> str:
     return ": ".join([how, *map(one_line, last)])
 
 
-def _follow(exam: Exam, child: "subprocess.Popen[bytes]", connection: Connection, output: IO[bytes]) -> Failure | None:
-    stage = START
+def _follow(test: SelfTest, child: Child, output: IO[bytes]) -> Failure | None:
+    stage, connection = START, child.connection
     try:
-        connection.send_bytes(pickle.dumps(exam))
-        for stage in (START, OPEN, *exam.checks):
-            seconds = START_SECONDS if stage == START else exam.candidate.patience
+        connection.send_bytes(pickle.dumps(test))
+        for stage in (START, OPEN, *test.checks):
+            seconds = START_SECONDS if stage == START else test.candidate.patience
             if not connection.poll(seconds):
                 return Failure(stage, f"hung for {seconds:g} s")
             if complaint := connection.recv():
                 return Failure(stage, one_line(complaint))
     except (EOFError, ConnectionError):
         with contextlib.suppress(subprocess.TimeoutExpired):
-            child.wait(EXIT_SECONDS)
+            child.process.wait(EXIT_SECONDS)
         output.seek(0)
-        return Failure(stage, ending(child.returncode or 0, output.read().decode(errors="replace")))
+        return Failure(stage, ending(child.process.returncode or 0, output.read().decode(errors="replace")))
     return None

@@ -14,25 +14,25 @@ from importlib import metadata
 from pathlib import Path
 
 from kvferry.kernels.host import cache_folder, processor
-from kvferry.kernels.selftest.process import Exam, first_failure
+from kvferry.kernels.selftest.process import SelfTest, first_failure
 
 FAILURE_SECONDS = 3600  # a failure may have been a full GPU or a busy host, so it is soon tried again
 
 
-def failure_of(exam: Exam, retry: bool = False) -> str | None:
+def failure_of(test: SelfTest, retry: bool = False) -> str | None:
     """None if it passes. `retry` doesn't trust a remembered failure."""
-    path = _folder() / f"{_key(exam)}.json"
+    path = _folder() / f"{_key(test)}.json"
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
         if (known := json.loads(path.read_text())["failure"]) is None:
             return None
         if not retry and time.time() - path.stat().st_mtime < FAILURE_SECONDS:
             return f"{known} (on an earlier start; `kvferry doctor` tests it afresh)"
-    failure = first_failure(exam)
+    failure = first_failure(test)
     verdict = str(failure) if failure else None
     with contextlib.suppress(OSError):  # a read-only or full disk costs only the next start's time
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump({"backend": exam.candidate.name, "needs": repr(exam.needs), "failure": verdict}, file)
+            json.dump({"backend": test.candidate.name, "needs": repr(test.needs), "failure": verdict}, file)
         os.replace(file.name, path)
     return verdict
 
@@ -45,13 +45,13 @@ def _folder() -> Path:
     return cache_folder() / "verdicts"
 
 
-def _key(exam: Exam) -> str:
-    candidate = exam.candidate
-    for_options = (package for each in candidate.options if each.name in exam.options for package in each.packages)
+def _key(test: SelfTest) -> str:
+    candidate = test.candidate
+    for_options = (package for each in candidate.options if each.name in test.options for package in each.packages)
     packages = [_installation(package, tuple(sys.path)) for package in ("torch", *candidate.packages, *for_options)]
     software = (_own_digest(), platform.python_version(), packages)
-    subject = (candidate.name, candidate.opener, exam.options, exam.checks, exam.needs)
-    return hashlib.sha256(repr((subject, software, exam.gpu or processor())).encode()).hexdigest()[:32]
+    subject = (candidate.name, candidate.opener, test.options, test.checks, test.needs)
+    return hashlib.sha256(repr((subject, software, test.gpu or processor())).encode()).hexdigest()[:32]
 
 
 @cache

@@ -11,8 +11,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from kvferry.kernels import registry
-from kvferry.kernels.devices import DeviceMissing, describe_gpu, gpu_problem
+from kvferry.kernels.cuda.gpus import describe_gpu, gpu_problem
 from kvferry.kernels.host import usable_cores
+from kvferry.kernels.platform import DeviceMissing
 from kvferry.kernels.selftest.process import ending
 
 # The checks have until here, and the benchmark has what is left.

@@ -9,15 +9,17 @@ from typing import Any
 import torch
 import transformers
 
+from gpu_check.handoff import join
 from kvferry.engine import LLM, SamplingParams
 from kvferry.engine.cache.layout import CacheLayout
+from kvferry.engine.cache.messages import Handoff
+from kvferry.engine.cache.spec import CacheSpec
 from kvferry.engine.request import Request, TokenEvent
 from kvferry.kernels import registry
 from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS
-from kvferry.kernels.devices import describe_gpu
-from kvferry.kernels.portable import Unit
+from kvferry.kernels.cuda.gpus import describe_gpu
 from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, Candidate, Gpu, Needs
-from kvferry.kernels.selftest.process import Exam, first_failure
+from kvferry.kernels.selftest.process import SelfTest, first_failure
 
 HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 4, 2, 128, 512
 WINDOW, CHUNK = 40, 64
@@ -59,7 +61,7 @@ def check(candidate: Candidate, gpu: Gpu | None) -> Iterator[Result]:
         options = candidate.options_for(gpu)
         checks = dict.fromkeys([*CACHE_CHECKS, *COMPUTE_CHECKS, *(check for each in options for check in each.checks)])
         names = tuple(option.name for option in options)
-        failure = first_failure(Exam(candidate, needs, tuple(checks), gpu, options=names))
+        failure = first_failure(SelfTest(candidate, needs, tuple(checks), gpu, options=names))
         yield not failure, f"{family}, {dtype}: {failure or f'{len(checks)} conformance checks'} {list(names)}"
         if failure:
             return
@@ -74,7 +76,9 @@ def check(candidate: Candidate, gpu: Gpu | None) -> Iterator[Result]:
             )
             # Room for two prompts and not for their replies, so that one is swapped out.
             windows = tuple(WINDOW if windowed else None for windowed, _ in masks)
-            layout = CacheLayout(needs.block_size, windows, 0, 0, CHUNK)
+            layout = CacheLayout(
+                needs.block_size, tuple(CacheSpec(KV_HEADS, HEAD_DIM, each) for each in windows), 0, 0, CHUNK
+            )
             least_at_end = layout.blocks_for(PROMPT_TOKENS + LONG_REPLY_TOKENS) + windows.count(WINDOW)
             blocks = min(2 * layout.peak_blocks(PROMPT_TOKENS), 2 * least_at_end - 1)
             shared: dict[str, Any] = {"skip_tokenizer_init": True, "max_model_len": 540, "swap_space": "64MiB"}
@@ -130,20 +134,17 @@ def _generate(llm: LLM, judge: Any, dtype: str) -> Result:
 def _hand_over(ours: LLM, on_cpu: LLM, judge: Any, dtype: str) -> Result:
     request = Request("handover", _prompt(2), GREEDY, frozenset(), {0: []})
     events: list[TokenEvent] = []
-    luggage, recomputed = None, 0
+    handoffs: dict[int, Handoff] = {}
+    recomputed = 0
+    join({"ours": ours.engine, "cpu": on_cpu.engine})
     for third, engine in enumerate((ours.engine, on_cpu.engine, ours.engine), start=1):
-        scheduler = engine.scheduler
-        scheduler.add(replace(request, choices={0: [event.token_ids[0] for event in events]}), cache=False)
+        scheduler, choices = engine.scheduler, {0: [event.token_ids[0] for event in events]}
+        scheduler.add(replace(request, id=f"part-{third}", choices=choices), handoffs=handoffs, cache=False)
         before = scheduler.counters.prefill_tokens
-        if luggage:
-            (sequence,), (tokens, units) = scheduler.sequences(request.id), luggage
-            arrived = [Unit.from_bytes(unit.to_bytes(), engine.shipping.identity) for unit in units]
-            sequence.fetching = True
-            scheduler.deliver(sequence.id, engine.shipping.parcel(arrived, 0, tokens))
         while len(events) < REPLY_TOKENS * third // 3:
             events += engine.step() or ()
-        recomputed += scheduler.counters.prefill_tokens - before if luggage else 0
-        luggage = engine.move_out(request.id).get(0)
+        recomputed += scheduler.counters.prefill_tokens - before if third > 1 else 0
+        handoffs = engine.hand_off(f"part-{third}")
     reply, logprobs = [event.token_ids[0] for event in events], [event.logprobs[0].logprob for event in events]
     error = _error(judge, request.prompt, reply, logprobs)
     return (

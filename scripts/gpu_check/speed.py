@@ -15,7 +15,7 @@ from kvferry.engine.execution.executor import LocalExecutor
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.weights import WeightMap
 from kvferry.kernels import registry
-from kvferry.kernels.devices import describe_gpu
+from kvferry.kernels.cuda.gpus import describe_gpu
 from kvferry.kernels.registry import FIRST_WITH_BFLOAT16
 
 GEMMA_27B = {
@@ -116,9 +116,10 @@ class Bench:
         decode, prefill = self.rates(generate)
         assert isinstance(llm.engine.executor, LocalExecutor)
         runner = llm.engine.executor.runner
-        spec, store = runner.blueprint.spec, runner.store
-        in_layers = WeightMap(spec, Shard.of(spec)).parameters - spec.vocab_size * spec.hidden_size
-        per_token = 2 * in_layers + 2 * spec.layers * spec.heads * spec.head_dim * self.prompt_tokens  # with attention
+        spec, store = runner.resolved.spec, runner.store
+        in_layers = WeightMap(spec, Shard()).parameters - spec.vocab_size * spec.hidden_size
+        channels = sum(each.heads * each.head_dim for each in spec.attention)
+        per_token = 2 * in_layers + 2 * channels * self.prompt_tokens  # with attention
 
         blocks = torch.randperm(store.num_blocks)[: self.probe_bytes // store.shape.block_bytes].tolist()
         swap, places = store.new_swap(len(blocks)), range(len(blocks))
@@ -131,7 +132,7 @@ class Bench:
         options = sorted(getattr(runner.backend, "options", ()))
         print(f"kvferry  {self.layers} of 46 layers, {self.dtype}, on {runner.backend.name} {options}")
         for what, figure, share in (
-            ("decode", f"{decode:.1f} tokens/s", decode * runner.blueprint.weight_bytes[0] / bandwidth),
+            ("decode", f"{decode:.1f} tokens/s", decode * runner.resolved.weight_bytes[0] / bandwidth),
             ("prefill", f"{prefill:.0f} tokens/s", prefill * per_token / products),
             ("swap", f"{swapping / 1e9:.1f} GB/s", swapping / bus),
         ):

@@ -51,9 +51,9 @@ def _single(model: str, load_format: str) -> tuple[float, int, float]:
     single = select_workloads(["single"])
     rounds = [(each.tokens_per_second, _read_rate()) for each in measure(target.generate, single, ROUNDS)]
     speed, limit = map(median, zip(*rounds, strict=True))
-    blueprint = target.llm.blueprint
-    unread = 0 if blueprint.spec.tied_head else 2 * blueprint.spec.vocab_size * blueprint.spec.hidden_size
-    return speed, blueprint.weight_bytes[0] - unread, limit
+    resolved = target.llm.resolved
+    unread = 0 if resolved.spec.tied_head else 2 * resolved.spec.vocab_size * resolved.spec.hidden_size
+    return speed, resolved.weight_bytes[0] - unread, limit
 
 
 def _read_rate() -> float:

@@ -26,20 +26,21 @@ def _report() -> str:
     workloads = [WORKLOADS["batch32"], MANY, WORKLOADS["long"], LONGER]
     rounds = list(measure(target.generate, workloads, ROUNDS))
     few, many, long, longer = ([each for each in rounds if each.workload is workload] for workload in workloads)
-    blueprint = target.llm.blueprint
-    spec, matrices = blueprint.spec, WeightMap(blueprint.spec, blueprint.shards[0]).matrices
+    resolved = target.llm.resolved
+    spec, matrices = resolved.spec, WeightMap(resolved.spec, resolved.shards[0]).matrices
     in_layers = sum(matrix.size for key, matrix in matrices.items() if key != "embedding")
 
     def flops(tokens: int) -> float:
         """The layers' products, and both products of causal attention."""
-        return 2 * in_layers * tokens + 4 * spec.layers * spec.heads * spec.head_dim * tokens * (tokens + 1) / 2
+        channels = sum(each.heads * each.head_dim for each in spec.attention)
+        return 2 * in_layers * tokens + 4 * channels * tokens * (tokens + 1) / 2
 
     slow, fast = (median(each.tokens_per_second for each in some) for some in (few, many))
     usual, stretched = (
         median(flops(each.workload.prompt_tokens) / each.completions[0].first_token_s for each in some) / 1e9
         for some in (long, longer)
     )
-    peak, budget = peak_memory(os.getpid()), memory_budget(blueprint.weight_bytes[0], KV_BYTES)
+    peak, budget = peak_memory(os.getpid()), memory_budget(resolved.weight_bytes[0], KV_BYTES)
     return (
         f"320 requests: {fast:.0f} tokens/s; batch32: {slow:.0f} ({fast / slow:.2f}x).\n"
         f"Prefill of 8,000 tokens: {stretched:.0f} GFLOP/s; of 1,024: {usual:.0f} ({stretched / usual:.0%}).\n"

@@ -19,12 +19,13 @@ import psutil
 
 from kvferry.deployments import local_ray
 from kvferry.engine.cache.layout import CacheLayout
-from kvferry.engine.cache.lease import Lease
 from kvferry.engine.cache.manager import CacheManager
 from kvferry.engine.cache.messages import Home, Report
+from kvferry.engine.cache.spec import CacheSpec
+from kvferry.engine.lease import Lease
+from kvferry.engine.params import SamplingParams
 from kvferry.engine.plan import Outcome, Sample
 from kvferry.engine.request import Request
-from kvferry.engine.sampling.params import SamplingParams
 from kvferry.engine.scheduler import Scheduler
 
 REPLICAS, SEQUENCES, STEPS_A_SECOND = 64, 32, 50
@@ -35,18 +36,18 @@ SHARED_TOKENS, OWN_TOKENS, REPLY_TOKENS = 256, 256, range(64, 448)
 def record(name: str) -> list[Report]:
     """Whenever a sequence ends, a new one arrives."""
     chance, manager, reports = random.Random(name), CacheManager(0, "never"), []
-    lease = Lease(name, CacheLayout(16, (None,), 2048, 0, 2048), Home(unit_bytes=1 << 20))
+    lease = Lease(name, CacheLayout(16, (CacheSpec(8, 128),), 2048, 0, 2048), Home(unit_bytes=1 << 20))
     scheduler = Scheduler(lease, SEQUENCES, bytes(32))
     for number in range(SECONDS * STEPS_A_SECOND):
-        for seat in range(SEQUENCES - len(scheduler.running) - len(scheduler.waiting)):
+        for slot in range(SEQUENCES - len(scheduler.running) - len(scheduler.waiting)):
             prompt = [0] * SHARED_TOKENS + chance.choices(range(50_000), k=OWN_TOKENS)
             params = SamplingParams(max_tokens=chance.choice(REPLY_TOKENS))
-            scheduler.add(Request(f"{number}-{seat}", prompt, params, frozenset(), {0: []}))
+            scheduler.add(Request(f"{number}-{slot}", prompt, params, frozenset(), {0: []}))
         if report := scheduler.report():
             reports.append(pickle.loads(pickle.dumps(report)))
             scheduler.receive(manager.handle(report))
         if step := scheduler.plan():
-            scheduler.commit(step, Outcome([Sample(1, None)] * len(step.plan.picks), []))
+            scheduler.commit(step, Outcome([Sample(1, None)] * len(step.plan.samplings), []))
     return reports
 
 
@@ -66,21 +67,23 @@ def measure() -> None:
 def _play(recordings: list[list[Report]]) -> tuple[float, float]:
     import ray  # after its environment is set
 
-    from kvferry.cluster.manager_actor import ManagerSpec
+    from kvferry.cluster.manager_actor import ManagerActor, ManagerSpec
 
     ray.init(address="local", include_dashboard=False, object_store_memory=100 << 20, logging_level=logging.WARNING)
     try:
         manager = ManagerSpec("load", "auto").connect()
-        process = psutil.Process(manager.call("view").result().pid)
+        process = psutil.Process(manager.call(ManagerActor.view).result().pid)
         start, before = time.monotonic(), sum(process.cpu_times()[:2])
-        flying: dict[Any, Any] = {manager.call("handle", reports[0]): iter(reports[1:]) for reports in recordings}
+        flying: dict[Any, Any] = {
+            manager.call(ManagerActor.handle, reports[0]): iter(reports[1:]) for reports in recordings
+        }
         while flying:
             for answer in wait(flying, return_when=FIRST_COMPLETED).done:
                 rest, grant = flying.pop(answer), answer.result()
                 if grant is None or grant.fetches:
                     raise RuntimeError("The actor answered otherwise than the recording's manager did.")
                 if report := next(rest, None):
-                    flying[manager.call("handle", replace(report, manager_epoch=grant.manager_epoch))] = rest
+                    flying[manager.call(ManagerActor.handle, replace(report, manager_epoch=grant.manager_epoch))] = rest
         return time.monotonic() - start, sum(process.cpu_times()[:2]) - before
     finally:
         ray.shutdown()

@@ -29,7 +29,7 @@ def memory() -> None:
 def _peaks(model: str, ranks: int, fill: bool) -> list[tuple[int, int]]:
     """Each rank's weights and peak RSS, once the whole cache has been written."""
     from kvferry.engine import LLM, EngineSettings, SamplingParams
-    from kvferry.engine.models.blueprint import Blueprint
+    from kvferry.engine.loading.resolved import ResolvedConfig
 
     with LLM(model, tensor_parallel_size=ranks, kv_cache_size=f"{KV_BYTES}B", max_model_len=1024) as llm:
         layout = llm.engine.scheduler.lease.layout
@@ -37,7 +37,7 @@ def _peaks(model: str, ranks: int, fill: bool) -> list[tuple[int, int]]:
         llm.generate(prompts if fill else prompts[:1], SamplingParams(max_tokens=2), use_tqdm=False)
         processes = psutil.Process().children() if ranks > 1 else [psutil.Process()]
         peaks = [peak_memory(process.pid) for process in processes]
-    weights = Blueprint.of(model, EngineSettings(tensor_parallel_size=ranks)).weight_bytes
+    weights = ResolvedConfig.of(model, EngineSettings(tensor_parallel_size=ranks)).weight_bytes
     return list(zip(weights, peaks, strict=True))
 
 

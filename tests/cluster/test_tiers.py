@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvferry.cluster.tiers import DiskTier, HostTier, Tiers
+from kvferry.cluster.tiers.storage import DiskTier, HostTier, Tiers
 
 MODEL, OTHER = bytes(32), bytes([1] * 32)
 NAMES = [(number % 2, bytes([number] * 32)) for number in range(6)]

@@ -65,18 +65,18 @@ def test_it_runs_when_no_library_can_be_imported(tmp_path, body, said):
 
 
 def test_with_a_model_and_a_gpu_it_tests_what_a_replica_would(monkeypatch, capsys):
-    exams = []
+    tests = []
 
-    def first_failure(exam):
-        exams.append(exam)
-        return Failure("capture", "hung for 120 s") if exam.options == ("graphs",) else None
+    def first_failure(test):
+        tests.append(test)
+        return Failure("capture", "hung for 120 s") if test.options == ("graphs",) else None
 
     monkeypatch.setattr(doctor, "first_failure", first_failure)
     monkeypatch.setattr(doctor, "_first_gpu", lambda: (Gpu("A100", (8, 0), 80 << 30), None, "13.0"))
     monkeypatch.setattr(registry, "installed", lambda _: "1.0")
     assert main(["doctor", str(tiny("gemma2")), "--device", "cuda", "--dtype", "bfloat16", "--block-size", "32"]) == 0
     masks = ((False, True), (True, True))
-    assert {exam.needs for exam in exams} == {registry.Needs(6, 3, 16, 32, "bfloat16", "bfloat16", masks)}
+    assert {test.needs for test in tests} == {registry.Needs(6, 3, 16, 32, "bfloat16", "bfloat16", masks)}
     table = capsys.readouterr().out
     assert re.search(
         r"triton +cuda +passed( +ok){6}\n +with fused\n +the speed-up 'graphs' is off: capture hung", table

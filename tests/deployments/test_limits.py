@@ -7,8 +7,8 @@ import pytest
 
 from kvferry.cluster.config import LimitSettings
 from kvferry.deployments.access import ApiKey
-from kvferry.deployments.openai.bodies import parse, read_json
-from kvferry.deployments.openai.schema import ChatBody, CompletionBody
+from kvferry.deployments.protocols.bodies import parse, read_json
+from kvferry.deployments.protocols.openai.schema import ChatBody, CompletionBody
 from kvferry.engine import InvalidRequest
 
 LIMITS = LimitSettings()

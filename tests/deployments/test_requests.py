@@ -8,8 +8,8 @@ from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from kvferry.deployments.cli import main
-from kvferry.deployments.openai.bodies import parse
-from kvferry.deployments.openai.schema import ChatBody, CompletionBody, EmbeddingBody
+from kvferry.deployments.protocols.bodies import parse
+from kvferry.deployments.protocols.openai.schema import ChatBody, CompletionBody, EmbeddingBody
 from kvferry.engine import InvalidRequest
 from kvferry.engine.text.tokenizer import Tokenizer
 from support.models import random_model, tiny

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from kvferry.engine import LLM, ConfigError, InvalidRequest, SamplingParams
-from kvferry.engine.models.source import ModelSource
+from kvferry.engine.loading.source import ModelSource
 from kvferry.engine.text.tokenizer import Tokenizer
 from support.models import tiny_chat_model
 from support.tokenizers import TEMPLATE, byte_tokenizer

@@ -9,10 +9,12 @@ import torch
 from safetensors.torch import save_file
 
 from kvferry.engine import ConfigError
-from kvferry.engine.models.blueprint import Blueprint
-from kvferry.engine.models.config import UNSUPPORTED
-from kvferry.engine.models.identity import encode_spec, model_identity
-from kvferry.engine.models.loader import load_weights
+from kvferry.engine.loading.config import UNSUPPORTED
+from kvferry.engine.loading.identity import encode_spec, model_identity
+from kvferry.engine.loading.loader import load_weights
+from kvferry.engine.loading.resolved import ResolvedConfig
+from kvferry.engine.models.layers.attention import AttentionSpec
+from kvferry.engine.models.layers.mlp import MlpSpec
 from kvferry.engine.models.rotary import Rotary
 from kvferry.engine.models.spec import ModelSpec, Names
 from kvferry.engine.settings import EngineSettings
@@ -69,8 +71,8 @@ def assert_matches_transformers(folder):
     assert largest_error(judge(folder), output) < 1e-3
 
 
-def blueprint(folder, **settings):
-    return Blueprint.of(str(folder), EngineSettings(**settings))
+def resolved(folder, **settings):
+    return ResolvedConfig.of(str(folder), EngineSettings(**settings))
 
 
 @pytest.mark.parametrize("stored", ["different", "equal", "only the head", "only the embedding"])
@@ -83,7 +85,7 @@ def test_a_tied_config_follows_the_head_that_is_stored(folder, stored, caplog):
     edit_json(folder / "config.json", tie_word_embeddings=True)
     assert_matches_transformers(folder)
     assert ("stores a different head" in caplog.text) == (stored == "different")
-    plan = blueprint(folder)
+    plan = resolved(folder)
     assert ("head" in load_weights(plan, plan.shards[0], ReferenceBackend()).matrices) == (stored == "different")
 
 
@@ -199,7 +201,7 @@ def test_a_config_that_transformers_takes_gives_its_logits(tmp_path, name, chang
 
 def test_longrope_ends_at_its_original_context(folder, caplog):
     edit_json(folder / "config.json", **rope(**LONGROPE))
-    assert blueprint(folder).spec.context == 64
+    assert resolved(folder).spec.context == 64
     assert "original context of 64 tokens" in caplog.text
 
 
@@ -224,16 +226,16 @@ def test_longrope_ends_at_its_original_context(folder, caplog):
 )
 def test_a_key_that_is_not_implemented_is_refused_by_name(tmp_path, name, changes, named):
     with pytest.raises(ConfigError, match=named):
-        blueprint(with_config(name, tmp_path, **changes))
+        resolved(with_config(name, tmp_path, **changes))
 
 
 def test_a_key_that_nothing_reads_gets_a_warning(folder, caplog):
     for name in TINY:
-        blueprint(tiny(name))
-    blueprint(with_config("gemma2", folder / "gemma", hidden_act="gelu_pytorch_tanh", sliding_window_size=8))
+        resolved(tiny(name))
+    resolved(with_config("gemma2", folder / "gemma", hidden_act="gelu_pytorch_tanh", sliding_window_size=8))
     assert not caplog.text
     edit_json(folder / "config.json", sliding_window=4, use_qk_norm=True, switched_off=False)
-    blueprint(folder)
+    resolved(folder)
     assert "have no effect, here or in transformers: sliding_window, use_qk_norm." in caplog.text
 
 
@@ -286,25 +288,34 @@ def test_a_random_folder_matches_transformers_or_is_refused_with_the_cause(tmp_p
     assert len(causes) / 2 < causes.count(None) < len(causes)
 
 
-@pytest.mark.parametrize("kind", [ModelSpec, Rotary, Names])
+@pytest.mark.parametrize("kind", [ModelSpec, Names, AttentionSpec, MlpSpec, Rotary])
 def test_every_field_of_a_spec_is_in_its_encoding(kind):
-    spec = blueprint(tiny("llama")).spec
+    spec = resolved(tiny("llama")).spec
+
+    def changed(value, change):
+        """With the change made in every record of this kind."""
+        if isinstance(value, kind):
+            return dataclasses.replace(value, **change)
+        if dataclasses.is_dataclass(value):
+            return dataclasses.replace(value, **{key: changed(each, change) for key, each in vars(value).items()})
+        if isinstance(value, tuple):
+            return getattr(value, "_make", tuple)(changed(each, change) for each in value)
+        return value
+
+    others = {"layers": spec.layers[:1], "names": Names(head=None), "rotary": None}
     for field in dataclasses.fields(kind):
-        change = {field.name: {"rotaries": (None,), "names": Names(head=None)}.get(field.name, "other")}
-        if kind is Rotary:
-            change = {"rotaries": tuple(dataclasses.replace(each, **change) for each in spec.rotaries)}
-        elif kind is Names:
-            change = {"names": dataclasses.replace(spec.names, **change)}
-        assert encode_spec(dataclasses.replace(spec, **change)) != encode_spec(spec), field.name
+        assert encode_spec(changed(spec, {field.name: others.get(field.name, "other")})) != encode_spec(spec), (
+            field.name
+        )
 
 
 def test_whole_weights_beside_stale_shards_lose_the_identity_of_the_shards(folder, tmp_path):
     """045ac0f loaded the shards, so a disk tier may hold their KV."""
     (folder / "model.safetensors").unlink()
     write(folder, tensors_of("llama", 1), "shards")
-    of_shards = model_identity(blueprint(folder))
+    of_shards = model_identity(resolved(folder))
     shutil.copy(tiny("llama") / "model.safetensors", folder)
-    assert of_shards != model_identity(blueprint(folder)) == model_identity(blueprint(tiny("llama")))
+    assert of_shards != model_identity(resolved(folder)) == model_identity(resolved(tiny("llama")))
 
 
 @pytest.mark.parametrize(
@@ -313,7 +324,7 @@ def test_whole_weights_beside_stale_shards_lose_the_identity_of_the_shards(folde
     ids=str,
 )
 def test_a_config_that_was_misread_loses_the_identity_that_it_had(tmp_path, name, changes):
-    spec = blueprint(with_config(name, tmp_path, **changes)).spec
+    spec = resolved(with_config(name, tmp_path, **changes)).spec
     # 045ac0f took the first key, which only Gemma has, and overlooked the second.
-    misread = dataclasses.replace(blueprint(tiny(name)).spec, activation=changes.get("hidden_activation", "silu"))
+    misread = dataclasses.replace(resolved(tiny(name)).spec, activation=changes.get("hidden_activation", "silu"))
     assert encode_spec(spec) != encode_spec(misread)

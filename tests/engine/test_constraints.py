@@ -6,8 +6,8 @@ import pytest
 
 from kvferry.engine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
 from kvferry.engine.request import Request
-from kvferry.engine.sampling.grammars import Grammars, json_value
-from kvferry.engine.text.tools import FORMATS, CallParser, ToolUse, call_grammar
+from kvferry.engine.sampling.grammars import Grammars, call_grammar, json_value
+from kvferry.engine.text.tools import FORMATS, CallParser, ToolUse
 from support.models import SMOLLM, tiny_chat_model
 from support.schemas import SCHEMAS
 
@@ -92,7 +92,7 @@ def test_a_bad_constraint_is_refused_with_the_reason(llm, constraint, reason):
 @pytest.mark.parametrize("parallel", [False, True])
 @pytest.mark.parametrize("name", FORMATS)
 def test_required_calls_follow_their_schemas_in_every_format(llm, name, parallel):
-    schemas, grammars = {"person": SCHEMAS[0], "tree": SCHEMAS[5]}, Grammars.of(llm.blueprint.source, llm.limits)
+    schemas, grammars = {"person": SCHEMAS[0], "tree": SCHEMAS[5]}, Grammars.of(llm.resolved.source, llm.limits)
     grammar = call_grammar(ToolUse(schemas, True, parallel), FORMATS[name], grammars.marker, None)
     params = SamplingParams(n=20, seed=0, max_tokens=1000)
     parsers, calls = [CallParser(FORMATS[name], list(schemas)) for _ in range(20)], [[] for _ in range(20)]
@@ -108,7 +108,7 @@ def test_required_calls_follow_their_schemas_in_every_format(llm, name, parallel
 
 
 def test_an_opener_that_is_a_special_token_is_asked_for_by_its_id(llm):
-    grammars = Grammars.of(llm.blueprint.source, llm.limits)
+    grammars = Grammars.of(llm.resolved.source, llm.limits)
     assert (grammars.marker("<s>"), grammars.marker("<tool_call>")) == ("<[1]>", '"<tool_call>"')
 
 
@@ -120,4 +120,4 @@ def test_only_real_dates_are_allowed(llm, year, day, is_real):
     grammar = f"start: {json_value({'type': 'string', 'format': 'date'})}"
     tokens = llm.tokenizer.encode(f'"{year}-02-{day}"', add_special_tokens=False)
     request = Request("r", [1], SamplingParams(), frozenset(), {0: tokens}, grammar=grammar)
-    assert (Grammars.of(llm.blueprint.source, llm.limits).guides(request)[0].error is None) == is_real
+    assert (Grammars.of(llm.resolved.source, llm.limits).matchers(request)[0].error is None) == is_real

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from kvferry.engine import LLM, ConfigError
-from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.settings import EngineSettings
 from support.models import TINY, expected_logprobs, greedy, judge, largest_error, random_model, random_prompt, tiny
 
@@ -19,7 +19,7 @@ def load(folder, **settings):
 
 def cramped(name, **settings):
     """Room for one long sequence, or for a few prompts: they have to swap as they grow."""
-    groups = len(Blueprint.of(str(tiny(name)), EngineSettings()).groups.windows)
+    groups = len(ResolvedConfig.of(str(tiny(name)), EngineSettings()).groups.specs)
     return load(tiny(name), kv_cache_size=None, num_kv_blocks=7 * groups, max_model_len=100, **settings)
 
 
@@ -109,7 +109,7 @@ def test_gemma_is_never_run_in_float16(tmp_path, caplog):
     with pytest.raises(ConfigError, match="overflow float16. Set dtype to bfloat16"):
         load(tiny("gemma2"), dtype="half")
     random_model("gemma2").half().save_pretrained(tmp_path)
-    assert Blueprint.of(str(tmp_path), EngineSettings()).dtype == torch.bfloat16
+    assert ResolvedConfig.of(str(tmp_path), EngineSettings()).dtype == torch.bfloat16
     assert "Using bfloat16" in caplog.text
 
 
@@ -125,10 +125,10 @@ def test_a_windowed_layer_holds_at_most_a_window_a_chunk_and_one_block(tmp_path)
         "max_num_batched_tokens": chunk,
     }
     with load(tmp_path, **settings) as llm:
-        tables, run, held = llm.cache_manager.members, llm.engine.executor.run, []
+        tables, run, held = llm.cache_manager.replicas, llm.engine.executor.run, []
 
         def watched(plan):
-            group = tables["local"].tables.layout.windows.index(window)
+            group = [each.window for each in tables["local"].tables.layout.groups].index(window)
             owned = [each[group] for each in tables["local"].tables.tables.values()]
             held.extend(
                 sum(block >= 0 for block in table) for table in (*owned, *(c.tables[group] for c in plan.chunks))

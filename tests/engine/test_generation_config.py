@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvferry.engine import ConfigError, SamplingParams
-from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.settings import EngineSettings
 from support.models import edit_json, judge, quick_llm, random_prompt, tiny
 
@@ -20,7 +20,7 @@ def folder(tmp_path):
 
 
 def settled(folder, params, **settings):
-    limits = Blueprint.of(str(folder), EngineSettings(**settings)).limits(100, frozenset())
+    limits = ResolvedConfig.of(str(folder), EngineSettings(**settings)).limits(100, frozenset())
     return limits.make_request("id", [3], params, random.Random(0), None).params
 
 
@@ -58,7 +58,7 @@ def test_config_json_gives_them_where_there_is_no_such_file(folder):
     edit_json(folder / "config.json", repetition_penalty=1.3, do_sample=False, top_k=50)
     assert settled(folder, SamplingParams()).repetition_penalty == 1
     (folder / FILE).unlink()
-    assert Blueprint.of(str(folder), EngineSettings()).generation.defaults == {"repetition_penalty": 1.3}
+    assert ResolvedConfig.of(str(folder), EngineSettings()).generation.defaults == {"repetition_penalty": 1.3}
 
 
 def test_none_ignores_the_defaults_but_not_the_end_tokens(folder, caplog):
@@ -78,4 +78,4 @@ def test_a_setting_that_is_not_applied_is_named(folder, caplog):
 def test_a_bad_value_is_refused_by_name(folder, bad):
     edit_json(folder / FILE, **bad)
     with pytest.raises(ConfigError, match=next(iter(bad))):
-        Blueprint.of(str(folder), EngineSettings())
+        ResolvedConfig.of(str(folder), EngineSettings())

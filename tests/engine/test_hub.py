@@ -8,8 +8,8 @@ from huggingface_hub import constants, hf_hub_download
 from safetensors.torch import load_file
 
 from kvferry.engine import ConfigError
-from kvferry.engine.models.blueprint import Blueprint
-from kvferry.engine.models.identity import model_identity
+from kvferry.engine.loading.identity import model_identity
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.settings import EngineSettings
 from support.hub import local_hub
 from support.models import (
@@ -45,7 +45,7 @@ def assert_matches(folder):
 
 
 def identity():
-    return model_identity(Blueprint.of(NAME, EngineSettings()))
+    return model_identity(ResolvedConfig.of(NAME, EngineSettings()))
 
 
 def add_bin(folder):
@@ -68,7 +68,7 @@ def test_a_cached_model_with_only_a_bin_loads_without_the_hub(hub, folder, cache
 
 def test_a_cached_bin_stands_in_offline_for_safetensors_that_were_never_downloaded(hub, folder):
     add_bin(folder)
-    Blueprint.of(NAME, EngineSettings())
+    ResolvedConfig.of(NAME, EngineSettings())
     hf_hub_download(NAME, "pytorch_model.bin")
     constants.HF_HUB_OFFLINE = True
     assert_matches(folder)
@@ -82,7 +82,7 @@ def test_a_hub_that_answers_503_is_named_as_the_cause(hub, down):
 
 
 def test_weights_that_are_not_cached_blame_the_offline_mode(hub):
-    Blueprint.of(NAME, EngineSettings())
+    ResolvedConfig.of(NAME, EngineSettings())
     constants.HF_HUB_OFFLINE = True
     with pytest.raises(ConfigError, match="(?i)Couldn't get .*offline"):
         quick_llm(NAME)

@@ -12,10 +12,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from kvferry.engine import LLM, ConfigError
-from kvferry.engine.models.blueprint import Blueprint
-from kvferry.engine.models.checkpoint import Checkpoint
-from kvferry.engine.models.identity import model_identity
-from kvferry.engine.models.loader import load_weights
+from kvferry.engine.loading.checkpoint import Checkpoint
+from kvferry.engine.loading.identity import model_identity
+from kvferry.engine.loading.loader import load_weights
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.settings import EngineSettings
 from kvferry.kernels.reference.backend import ReferenceBackend
 from support.models import SMOLLM, downloaded, greedy, judge, largest_error, random_model, random_prompt, tiny
@@ -71,7 +71,7 @@ def test_code_in_a_bin_checkpoint_is_never_run(folder):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_16_bit_checkpoint_keeps_its_type(tmp_path, dtype):
     random_model("llama").to(dtype).save_pretrained(tmp_path)
-    assert Blueprint.of(str(tmp_path), EngineSettings()).dtype == dtype
+    assert ResolvedConfig.of(str(tmp_path), EngineSettings()).dtype == dtype
     assert largest_error(judge(tmp_path), reply(tmp_path, kv_cache_dtype="float32")) < 1e-3
 
 
@@ -82,19 +82,19 @@ def test_dummy_weights_need_no_checkpoint_and_follow_the_seed(folder):
 
 
 def test_each_rank_reads_only_its_own_slice(monkeypatch):
-    blueprint, read, elements = (
-        Blueprint.of(str(tiny("llama")), EngineSettings(tensor_parallel_size=3)),
+    resolved, read, elements = (
+        ResolvedConfig.of(str(tiny("llama")), EngineSettings(tensor_parallel_size=3)),
         Checkpoint.read,
         [],
     )
     monkeypatch.setattr(Checkpoint, "read", lambda *given: elements.append((part := read(*given)).numel()) or part)
-    load_weights(blueprint, blueprint.shards[1], ReferenceBackend())
+    load_weights(resolved, resolved.shards[1], ReferenceBackend())
     assert sum(elements) == pytest.approx(random_model("llama").num_parameters() / 3, rel=0.02)
 
 
 def test_the_identity_follows_the_weights_and_config_but_not_the_folder_or_device(folder):
     def identity(model, **settings):
-        return model_identity(Blueprint.of(str(model), EngineSettings(**settings)))
+        return model_identity(ResolvedConfig.of(str(model), EngineSettings(**settings)))
 
     original = identity(tiny("llama"))
     assert identity(folder, attention_backend="reference", block_size=32) == original
@@ -183,7 +183,7 @@ def test_a_gated_model_without_a_token_says_how_to_get_one(tmp_path):
     with HTTPServer(("127.0.0.1", 0), GatedHub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
-        code = "from kvferry.engine.models.source import ModelSource; ModelSource('someone/gated').folder()"
+        code = "from kvferry.engine.loading.source import ModelSource; ModelSource('someone/gated').folder()"
         done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
         hub.shutdown()
     assert "'someone/gated' is gated" in done.stderr and "HF_TOKEN" in done.stderr

@@ -1,14 +1,16 @@
 """Weights in 8 and 4 bits and KV in 8, on the fast path and the reference."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from gpu_check.handoff import join
 from kvferry.engine import LLM, ConfigError, EngineSettings, SamplingParams
-from kvferry.engine.models.blueprint import Blueprint
-from kvferry.engine.models.identity import model_identity
+from kvferry.engine.loading.identity import model_identity
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.request import Request
 from kvferry.kernels.portable import Unit
 from kvferry.kernels.quantization import quantize
@@ -21,8 +23,8 @@ def load(name="gemma2", **settings):
     return LLM(tiny(name), skip_tokenizer_init=True, **{"num_kv_blocks": 200, "max_model_len": 96} | settings)
 
 
-def blueprint(model=SMOLLM, **settings):
-    return Blueprint.of(str(model), EngineSettings(**settings))
+def resolved(model=SMOLLM, **settings):
+    return ResolvedConfig.of(str(model), EngineSettings(**settings))
 
 
 @pytest.mark.parametrize(("bits", "most"), [(8, 0.006), (4, 0.078)])
@@ -66,20 +68,19 @@ def test_the_same_bits_alone_batched_chunked_and_swapped(quantization):
 def test_8_bit_blocks_travel_unchanged_and_decoding_goes_on_from_them(kind):
     request = Request("r", PROMPTS[0]["prompt_token_ids"], greedy(4, seed=0), frozenset(), {0: []})
     with load(kv_cache_dtype="u8") as source, load(kv_cache_dtype="u8", **kind) as target:
-        source.engine.scheduler.add(request)
+        engine, travelled = target.engine, join({"source": source.engine, "target": target.engine})
+        source.engine.scheduler.add(request, cache=False)
         (first,) = source.engine.step()
-        tokens, units = source.engine.move_out("r")[0]
-        engine = target.engine
-        engine.scheduler.add(Request("r", request.prompt, request.params, frozenset(), {0: first.token_ids}))
-        (sequence,) = engine.scheduler.sequences("r")
-        sequence.fetching = True
-        arrived = [Unit.from_bytes(unit.to_bytes(), engine.shipping.identity) for unit in units]
-        engine.scheduler.deliver(sequence.id, engine.shipping.parcel(arrived, 0, tokens))
-        (second,) = engine.step()
+        engine.scheduler.add(replace(request, choices={0: first.token_ids}), handoffs=source.engine.hand_off("r"))
+        (second,) = engine.step() or engine.step()
+        sent, back = travelled[:], replace(request, id="back", choices={0: first.token_ids + second.token_ids})
+        source.engine.scheduler.add(back, handoffs=engine.hand_off("r"))
+        source.engine.exchange()
+        source.engine.scheduler.abort("back")
+        units = [Unit.from_bytes(raw, engine.codec.identity) for raw in travelled]
         assert target.counters.prefill_tokens == 0 and units[0].data.dtype == torch.uint8
-        whole = [
-            {each.to_bytes() for each in some if each.tokens == 16} for some in (units, engine.move_out("r")[0][1])
-        ]
+        halves = (units[: len(sent)], units[len(sent) :])
+        whole = [{each.to_bytes() for each in some if each.tokens == 16} for some in halves]
         assert whole[0] == whole[1] and len(whole[0]) == 2
         expected = source.generate(PROMPTS[0], greedy(2))[0].outputs[0]
     assert first.token_ids + second.token_ids == expected.token_ids
@@ -109,8 +110,8 @@ def test_smollm2_keeps_its_perplexity():
 
 
 def test_each_rounding_has_its_own_identity_and_size():
-    kinds = [blueprint(), blueprint(quantization="int8"), blueprint(quantization="int4")]
-    assert len({model_identity(each) for each in [*kinds, blueprint(kv_cache_dtype="u8")]}) == 4
+    kinds = [resolved(), resolved(quantization="int8"), resolved(quantization="int4")]
+    assert len({model_identity(each) for each in [*kinds, resolved(kv_cache_dtype="u8")]}) == 4
     assert [round(each.weight_bytes[0] / 1e6) for each in kinds] == [269, 143, 96]
 
 
@@ -118,4 +119,4 @@ def test_each_rounding_has_its_own_identity_and_size():
 @pytest.mark.parametrize("setting", [{"quantization": "int8"}, {"quantization": "int4"}, {"kv_cache_dtype": "u8"}])
 def test_a_device_without_them_says_so(device, setting):
     with pytest.raises(ConfigError, match=f"doesn't run on device '{device}'. Remove it"):
-        blueprint(tiny("llama"), device=device, **setting)
+        resolved(tiny("llama"), device=device, **setting)

@@ -71,6 +71,18 @@ def test_penalties(llm, params):
     assert generate(llm, temperature=0, max_tokens=30)[0].token_ids != reply
 
 
+def test_the_head_runs_once_a_step_and_a_rows_settings_touch_no_other_row(llm, monkeypatch):
+    kinds = [{"repetition_penalty": 1.7, "top_k": 4}, {"frequency_penalty": 1.5, "logprobs": 2}, {"min_p": 0.3}, {}]
+    kinds += [{"logit_bias": {9: 4}, "min_tokens": 6}, {"structured_outputs": {"regex": "[a-f]+"}, "logprobs": 1}]
+    params = [SamplingParams(seed=seed, max_tokens=6, **kinds[seed % 6]) for seed in range(90)]
+    alone = [llm.generate(PROMPT, each, use_tqdm=False)[0].outputs[0].token_ids for each in params[:12]]
+    runner, rows, steps = llm.engine.executor.runner, [], llm.counters.steps
+    monkeypatch.setattr(runner, "_head", lambda hidden, head=runner._head: rows.append(len(hidden)) or head(hidden))
+    together = llm.generate([PROMPT] * 90, params, use_tqdm=False)
+    assert [each.outputs[0].token_ids for each in together[:12]] == alone
+    assert len(rows) == llm.counters.steps - steps and max(rows) > 64
+
+
 def test_a_seed_repeats_and_no_seed_does_not(llm):
     assert generate(llm, seed=5) == generate(llm, seed=5) != generate(llm, seed=6)
     assert generate(llm) != generate(llm)
@@ -105,7 +117,7 @@ def test_a_stop_string_ends_one_choice_and_frees_its_blocks(llm):
     assert all(reply.token_ids[-2:] == [a, b] and reply.stop_reason == "ab" for reply in replies)
     assert all(len(reply.text) == len(reply.token_ids) - 2 for reply in replies)
     assert len({reply.text for reply in replies}) > 1
-    assert llm.cache_manager.members["local"].tables.counts().held == 0
+    assert llm.cache_manager.replicas["local"].tables.counts().held == 0
 
 
 @pytest.mark.parametrize(

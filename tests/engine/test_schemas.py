@@ -27,12 +27,12 @@ CLOSERS = {END, *TOKENIZER.encode('"}],', add_special_tokens=False)}
 NULL, TEXT = {"type": "null"}, {"type": "string"}
 
 
-def guide(schema, tokens=(), grammars=GRAMMARS):
+def matcher(schema, tokens=(), grammars=GRAMMARS):
     """Refuses a schema as the server does."""
     grammar = f"start: {json_value(schema)}"
     if problem := grammars.problem(grammar):
         raise InvalidRequest(problem)
-    return grammars.guides(Request("r", [1], SamplingParams(), frozenset(), {0: list(tokens)}, grammar=grammar))[0]
+    return grammars.matchers(Request("r", [1], SamplingParams(), frozenset(), {0: list(tokens)}, grammar=grammar))[0]
 
 
 def allowed(place):
@@ -40,13 +40,13 @@ def allowed(place):
 
 
 def accepts(schema, value):
-    place = guide(schema, TOKENIZER.encode(json.dumps(value), add_special_tokens=False))
+    place = matcher(schema, TOKENIZER.encode(json.dumps(value), add_special_tokens=False))
     return place.error is None and END in allowed(place)
 
 
 def walks(schema, count=12):
     """Random replies that finish."""
-    start, chance, texts = guide(schema), random.Random(0), []
+    start, chance, texts = matcher(schema), random.Random(0), []
     for _ in range(count):
         place, tokens = start.copy(), []
         while not place.is_over and len(tokens) < 400:
@@ -241,7 +241,7 @@ def test_every_listed_format_is_enforced(name):
 )
 def test_a_one_of_whose_branches_overlap_is_refused(branches):
     with pytest.raises(InvalidRequest, match="oneOf whose branches may overlap"):
-        guide({"oneOf": branches, "discriminator": {"propertyName": "kind"}})
+        matcher({"oneOf": branches, "discriminator": {"propertyName": "kind"}})
 
 
 def test_a_random_union_is_refused_or_gives_only_valid_replies():
@@ -295,7 +295,7 @@ REFUSED = [
 def test_what_cannot_be_enforced_is_refused_with_the_reason(schema, reason, monkeypatch):
     monkeypatch.setattr(schemas, "CPU_SECONDS", 0.2)
     with pytest.raises(InvalidRequest, match=reason):
-        guide(schema)
+        matcher(schema)
 
 
 @pytest.mark.parametrize(
@@ -306,7 +306,7 @@ def test_a_malformed_keyword_is_refused(keyword):
     for value in (7, [[7]] if keyword != "enum" else "ab"):
         for schema in ({keyword: value}, {"oneOf": [{keyword: value}, False]}):
             with pytest.raises(InvalidRequest):
-                guide(schema)
+                matcher(schema)
 
 
 def test_a_tokenizer_larger_than_the_embedding_gives_valid_json(tmp_path):
@@ -317,7 +317,7 @@ def test_a_tokenizer_larger_than_the_embedding_gives_valid_json(tmp_path):
     params = SamplingParams(n=8, seed=0, max_tokens=150, structured_outputs=StructuredOutputsParams(json=SCHEMAS[0]))
     with LLM(folder, kv_cache_size="8MiB") as llm:
         replies = llm.generate("Answer: ", params, use_tqdm=False)[0].outputs
-        grammars = Grammars.of(llm.blueprint.source, llm.limits)
+        grammars = Grammars.of(llm.resolved.source, llm.limits)
     assert len(tokenizer) > VOCABULARY > max(token for reply in replies for token in reply.token_ids)
     assert (grammars.marker("<s>"), grammars.marker("<late>")) == ("<[1]>", '"<late>"')
     for reply in replies:
@@ -334,4 +334,4 @@ def test_merged_tokens_past_the_embedding_are_never_allowed(form):
     if form == "unigram":
         tokenizer["model"] = {"type": "Unigram", "unk_id": 0, "vocab": [[piece, -1.0] for piece in model["vocab"]]}
     quote = TOKENIZER.encode('"', add_special_tokens=False)
-    assert max(allowed(guide(TEXT, quote, Grammars(json.dumps(tokenizer), size, [END])))) == size - 1
+    assert max(allowed(matcher(TEXT, quote, Grammars(json.dumps(tokenizer), size, [END])))) == size - 1

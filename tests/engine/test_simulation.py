@@ -1,10 +1,11 @@
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
-from kvferry.engine.cache.lease import LOOKAHEAD
 from kvferry.engine.cache.pool import BlockPool
-from kvferry.engine.sampling.lookup import Lookup
+from kvferry.engine.lease import LOOKAHEAD
+from kvferry.engine.sampling.ngram import NgramProposer
 from support.simulation import World
 
 
@@ -25,13 +26,13 @@ def calm(seed):
 def stormy(seed, monkeypatch=None):
     world = World(seed, replicas=3, tier=seed % 2, faults=0.05, speculative_tokens=20 if monkeypatch else 0)
     if monkeypatch:
-        monkeypatch.setattr(Lookup, "guess", world.guess)
+        monkeypatch.setattr(NgramProposer, "propose", world.propose)
     faults = [
         world.restart_manager,
         lambda: world.replace_replica(drain=True),
         lambda: world.replace_replica(drain=False),
     ]
-    return live(world, dict.fromkeys(faults, 0.008))
+    return live(world, dict.fromkeys(faults, 0.008) | {world.hand_over: 0.03})
 
 
 def test_one_replica_under_delays_aborts_and_memory_pressure():
@@ -47,7 +48,8 @@ def test_several_replicas_under_crashes_drains_and_lost_messages(seeds):
         "manager restarts",
         "migrations",
         "resumes",
-        "loans",
+        "transfers",
+        "handoffs",
         "tier hits",
         "failed fetches",
         "stale reports",
@@ -59,7 +61,7 @@ def test_several_replicas_under_crashes_drains_and_lost_messages(seeds):
 def test_guesses_right_and_wrong_alter_no_reply_and_leak_no_block(monkeypatch):
     totals = sum((stormy(seed, monkeypatch) for seed in range(12)), Counter())
     assert totals["guessed_tokens"] > 2 * totals["accepted_tokens"] > 2000
-    assert [kind for kind in ("swapped_in_blocks", "migrations", "rollbacks", "loans") if totals[kind] < 10] == []
+    assert [kind for kind in ("swapped_in_blocks", "migrations", "rollbacks", "transfers") if totals[kind] < 10] == []
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -74,6 +76,25 @@ def test_a_long_request_is_not_starved_by_a_stream_of_short_ones(seed):
             world.submit(10, 12, n=1)
         world.tick()
     world.finish()
+
+
+def test_handoffs_queue_in_order_and_free_their_blocks_once_fetched():
+    world = World(seed=2)
+    requests = [world.submit(40, 60, n=1) for _ in range(2)]
+    while not all(world.replies[each][0] for each in requests):
+        world.tick()
+    world.add_replica()
+    (first, source), (_, target) = world.engines.items()
+    handoffs = [source.hand_off(each.request.id) for each in list(source.scheduler.running.values())]
+    for number, handoff in enumerate(handoffs):
+        request = world.requests[requests[number]]
+        target.scheduler.add(replace(request, choices={0: world.replies[request.id][0][:]}), handoffs=handoff)
+    assert [each.request.id for each in target.scheduler.waiting.values()] == requests
+    before = target.scheduler.counters.prefill_tokens
+    for _ in range(200):
+        world.tick()
+    assert target.scheduler.counters.prefill_tokens == before and world.happened["handoffs"] == 2
+    assert world.manager.replicas[first].tables.counts().held == 0  # without a word from the ingress
 
 
 def test_with_the_manager_paused_streams_spend_their_lease_and_nothing_is_admitted():

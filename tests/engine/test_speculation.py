@@ -5,7 +5,7 @@ import random
 import pytest
 
 from kvferry.engine import LLM, SamplingParams, StructuredOutputsParams
-from kvferry.engine.sampling.lookup import Lookup
+from kvferry.engine.sampling.ngram import NgramProposer
 from support.models import SMOLLM, greedy, random_prompt, tiny
 
 SENTENCE = "The quick brown fox jumps over the lazy dog, while 7 small birds watch from a tall green tree.\n"
@@ -26,17 +26,17 @@ CASES = {
 def pair():
     with (
         LLM(SMOLLM, kv_cache_size="64MiB", max_model_len=512) as plain,
-        LLM(SMOLLM, kv_cache_size="64MiB", max_model_len=512, speculative_tokens=8) as guessing,
+        LLM(SMOLLM, kv_cache_size="64MiB", max_model_len=512, speculative_tokens=8) as speculating,
     ):
-        yield plain, guessing
+        yield plain, speculating
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_reply_is_the_same_in_fewer_steps(pair, case):
     params = SamplingParams(max_tokens=45, seed=3, logprobs=2, **CASES[case])
     before = [llm.counters.steps for llm in pair]
-    plain, guessing = (llm.generate(COPYING, params)[0].outputs for llm in pair)
-    assert guessing == plain
+    plain, speculating = (llm.generate(COPYING, params)[0].outputs for llm in pair)
+    assert speculating == plain
     assert pair[1].counters.steps - before[1] < pair[0].counters.steps - before[0]
 
 
@@ -52,7 +52,7 @@ def test_a_copied_reply_takes_a_fifth_of_the_steps_and_counts_as_no_prefill(pair
 @pytest.mark.parametrize("settings", [{}, {"num_kv_blocks": 20}, {"max_num_batched_tokens": 9}], ids=str)
 def test_windows_swap_and_a_small_budget(settings):
     prompts = [random_prompt(length, length) for length in (5, 30, 47, 16)]
-    # Two tokens, so that some guesses are right.
+    # Two tokens, so that some drafts are right.
     params = SamplingParams(max_tokens=70, seed=0, temperature=2, logprobs=2, logit_bias={5: 50.0, 9: 50.0})
     given = {"skip_tokenizer_init": True, "max_model_len": 128, "num_kv_blocks": 200}
     with LLM(tiny("gemma2"), **given) as plain, LLM(tiny("gemma2"), speculative_tokens=5, **given | settings) as llm:
@@ -62,20 +62,25 @@ def test_windows_swap_and_a_small_budget(settings):
 
 
 def test_the_longest_match_wins_and_a_short_cycle_goes_on():
-    assert Lookup().guess([1, 2, 3, 4, 5, 9, 3, 4, 6, 1, 2, 3, 4], 2, 1) == [5, 9]
-    assert Lookup().guess([7, 8] * 6, 5, 1) == [7, 8, 7, 8, 7]
-    assert Lookup().guess([1, 2, 3, 4], 5, 1) == Lookup().guess([1], 5, 1) == Lookup().guess([1, 1, 1], 0, 1) == []
+    assert NgramProposer().propose([1, 2, 3, 4, 5, 9, 3, 4, 6, 1, 2, 3, 4], 2, 1) == [5, 9]
+    assert NgramProposer().propose([7, 8] * 6, 5, 1) == [7, 8, 7, 8, 7]
+    assert (
+        NgramProposer().propose([1, 2, 3, 4], 5, 1)
+        == NgramProposer().propose([1], 5, 1)
+        == NgramProposer().propose([1, 1, 1], 0, 1)
+        == []
+    )
 
 
 def test_it_backs_off_while_guesses_fail_and_returns_when_they_would_not():
-    lookup, chooser = Lookup(), random.Random(0)
+    proposer, chooser = NgramProposer(), random.Random(0)
     tokens = [chooser.randrange(40) for _ in range(1500)]
 
     def guessed(more):
         counts = []
         for token in more:
             tokens.append(token)
-            counts.append(len(lookup.guess(tokens, 8, 1)))
+            counts.append(len(proposer.propose(tokens, 8, 1)))
         return counts
 
     counts = guessed(chooser.randrange(40) for _ in range(400))
@@ -85,4 +90,4 @@ def test_it_backs_off_while_guesses_fail_and_returns_when_they_would_not():
 
 def test_a_crowded_step_takes_only_likelier_guesses():
     tokens = [*range(20), *range(10)]
-    assert [len(Lookup().guess(tokens, 8, sharing)) for sharing in (1, 32, 256)] == [8, 2, 0]
+    assert [len(NgramProposer().propose(tokens, 8, sharing)) for sharing in (1, 32, 256)] == [8, 2, 0]

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvferry.engine import LLM, InvalidRequest, SamplingParams
-from kvferry.engine.models.source import ModelSource
+from kvferry.engine.loading.source import ModelSource
 from kvferry.engine.request import Request, TokenEvent
 from kvferry.engine.text.detokenizer import Detokenizer
 from kvferry.engine.text.tokenizer import Tokenizer

@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from kvferry.kernels import devices, host
+from kvferry.kernels import contract, devices, host
 
 
 @pytest.fixture
@@ -48,7 +48,7 @@ def test_a_cpu_quota_limits_the_cores(machine, files, cores):
 
 
 def test_a_two_cpu_quota_on_a_large_host_gives_two_threads(machine, monkeypatch):
-    monkeypatch.setattr(devices, "usable_cores", functools.partial(host.usable_cores, machine(version_2(200000))))
+    monkeypatch.setattr(contract, "usable_cores", functools.partial(host.usable_cores, machine(version_2(200000))))
     assert devices.open_backend("cpu").threads == 2
 
 

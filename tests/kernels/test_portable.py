@@ -11,6 +11,9 @@ MODEL, KEY = bytes(range(32)), bytes(range(32, 64))
 
 def unit(encoding=torch.float32, tokens=16):
     data = torch.randn(3, 2, tokens, 2, 12, generator=torch.Generator().manual_seed(0))
+    if encoding == torch.int8:  # which is only ever read
+        scales = data.abs().amax(-1, keepdim=True) / 127
+        return Unit(MODEL, KEY, 1, (data / scales).round().to(encoding), scales)
     return Unit(MODEL, KEY, 1, data).converted(encoding)
 
 

@@ -11,7 +11,7 @@ from kvferry.engine import LLM, ConfigError
 from kvferry.kernels import registry
 from kvferry.kernels.registry import Gpu, Needs
 from kvferry.kernels.selftest import verdicts
-from kvferry.kernels.selftest.process import Exam, Failure
+from kvferry.kernels.selftest.process import Failure, SelfTest
 from support import plugins
 from support.models import greedy, judge, largest_error, random_prompt, tiny
 
@@ -95,38 +95,38 @@ def test_a_back_end_that_makes_no_sense_is_refused(settings, message):
 
 
 class TestVerdicts:
-    EXAM = Exam(plugins.WRONG, Needs(), ("write",), Gpu("Tesla T4", (7, 5), 16 << 30, "550"))
+    EXAM = SelfTest(plugins.WRONG, Needs(), ("write",), Gpu("Tesla T4", (7, 5), 16 << 30, "550"))
 
     @pytest.fixture(autouse=True)
     def count_children(self, tmp_path, monkeypatch):
         monkeypatch.setenv("KVFERRY_CACHE_DIR", str(tmp_path))
         self.runs, self.failure = [], None
-        monkeypatch.setattr(verdicts, "first_failure", lambda exam: self.runs.append(exam) or self.failure)
+        monkeypatch.setattr(verdicts, "first_failure", lambda test: self.runs.append(test) or self.failure)
 
     def test_a_pass_is_remembered_for_its_device_and_shape_alone(self):
-        exam, gpu = self.EXAM, self.EXAM.gpu
+        test, gpu = self.EXAM, self.EXAM.gpu
         exams = [
-            exam,
-            exam._replace(needs=Needs(head_dim=128)),
-            exam._replace(needs=Needs(dtype="float16")),
-            exam._replace(needs=Needs(block_size=32)),
-            exam._replace(gpu=gpu._replace(name="Tesla V100")),
-            exam._replace(gpu=gpu._replace(driver="560")),
-            exam._replace(gpu=None),
-            exam._replace(options=("fused",)),
+            test,
+            test._replace(needs=Needs(head_dim=128)),
+            test._replace(needs=Needs(dtype="float16")),
+            test._replace(needs=Needs(block_size=32)),
+            test._replace(gpu=gpu._replace(name="Tesla V100")),
+            test._replace(gpu=gpu._replace(driver="560")),
+            test._replace(gpu=None),
+            test._replace(options=("fused",)),
         ]
         assert [verdicts.failure_of(each) for each in exams * 2] == [None] * 16
         assert self.runs == exams
 
     def test_another_version_of_a_library_is_tested_again(self, tmp_path, monkeypatch):
-        exam = self.EXAM._replace(candidate=replace(plugins.WRONG, packages=("some-ops",)))
+        test = self.EXAM._replace(candidate=replace(plugins.WRONG, packages=("some-ops",)))
         for version in ("1.0", "1.1"):
             info = tmp_path / version / f"some_ops-{version}.dist-info"
             info.mkdir(parents=True)
             (info / "METADATA").write_text(f"Name: some-ops\nVersion: {version}\n")
             monkeypatch.syspath_prepend(info.parent)
-            verdicts.failure_of(exam)
-            verdicts.failure_of(exam)
+            verdicts.failure_of(test)
+            verdicts.failure_of(test)
         assert len(self.runs) == 2
 
     def test_a_failure_is_remembered_until_it_is_old_or_the_kernel_is_named(self, tmp_path):

@@ -38,7 +38,7 @@ DOCUMENTED = {
     ],
     "kvferry.kernels.operands": ["KVShape", "Batch", "Bounds", "Norm", "AttentionLayer", "Draw"],
 }
-ENCODINGS = ["float32", "float16", "bfloat16", "int8", "uint8"]
+ENCODINGS = ["float32", "float16", "bfloat16", "uint8"]
 SMALL = {"hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 259, "sliding_window": 24}
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 256}
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 256}

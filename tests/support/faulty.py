@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from kvferry.cluster.config import AppSettings
-from kvferry.cluster.replica import Replica
+from kvferry.cluster.replica.replica import Replica
 from kvferry.deployments.app import build_graph
 from kvferry.deployments.engine import EngineDeployment
 from kvferry.engine.sampling.grammars import Grammars
@@ -28,7 +28,7 @@ def raising(method):
 
 class FaultyReplica(Replica):
     def make_executor(self):
-        Scheduler.add, Grammars.guides = raising(Scheduler.add), raising(Grammars.guides)
+        Scheduler.add, Grammars.matchers = raising(Scheduler.add), raising(Grammars.matchers)
         executor = super().make_executor()
         run, hung = executor.run, Path(os.environ["HOME"], "hung")
 

@@ -3,8 +3,8 @@
 from kvferry.cluster.config import AppSettings
 from kvferry.deployments.serve_file import ServeFile
 from kvferry.engine import EngineSettings
-from kvferry.engine.models.blueprint import Blueprint
-from kvferry.engine.models.identity import model_identity
+from kvferry.engine.loading.identity import model_identity
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.kernels.portable import Unit
 
 __all__ = ["AppSettings", "Unit", "cache_naming", "read_config"]
@@ -16,7 +16,7 @@ def read_config(path):
 
 def cache_naming(model, **settings):
     """What names a stored unit and gives it its meaning: the identity, and each layer's group and place in it."""
-    resolved = Blueprint.of(str(model), EngineSettings(**{"device": "cpu"} | settings))
+    resolved = ResolvedConfig.of(str(model), EngineSettings(**{"device": "cpu"} | settings))
     return {
         "identity": model_identity(resolved).hex(),
         "layers": " ".join(f"{g}.{n}" for g, n in resolved.groups.places),

@@ -20,9 +20,9 @@ def register(folder, *candidates):
 
 def _with_bad_prefix_prefill(placement, fault):
     """The reference, until a batch goes on from a cached prefix: the first prefix-cache hit."""
-    from kvferry.kernels.devices import open_reference
+    from kvferry.kernels.reference.backend import open_backend
 
-    backend = open_reference(placement)
+    backend = open_backend(placement)
     sound = backend.attention
 
     def attention(queries, store, layer, batch):
@@ -50,10 +50,10 @@ def open_wrong(placement):
 
 
 def _with_store_method(placement, name, method):
-    from kvferry.kernels.devices import open_reference
+    from kvferry.kernels.reference.backend import open_backend
     from kvferry.kernels.reference.store import ReferenceStore
 
-    backend = open_reference(placement)
+    backend = open_backend(placement)
     store = type("Store", (ReferenceStore,), {name: method})
     backend.new_store = lambda shape, blocks: store(shape, blocks, backend.device)
     return backend

@@ -14,17 +14,20 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from kvferry.engine.cache.keys import NO_KEY
 from kvferry.engine.cache.layout import HOLE, CacheLayout
-from kvferry.engine.cache.lease import Lease
 from kvferry.engine.cache.manager import CacheManager, Tier
 from kvferry.engine.cache.messages import Home
+from kvferry.engine.cache.spec import CacheSpec
 from kvferry.engine.core import Engine, Link
 from kvferry.engine.execution.executor import Executor
+from kvferry.engine.execution.runner import Runner
+from kvferry.engine.kv_codec import KVCodec
+from kvferry.engine.lease import Lease
+from kvferry.engine.params import SamplingParams
 from kvferry.engine.plan import Outcome, Sample
 from kvferry.engine.request import Request
-from kvferry.engine.sampling.params import SamplingParams
 from kvferry.engine.scheduler import Scheduler
-from kvferry.engine.shipping import Shipping
 from kvferry.kernels.operands import KVShape
 
 IDENTITY = bytes(32)
@@ -62,7 +65,7 @@ class ToyModel(Executor):
         self.interrupt = False
 
     def call(self, method, blocks):
-        assert method == "export"
+        assert method is Runner.export
         return [self.blocks[blocks][:, None, :, :, None, None].view(np.uint8)]
 
     def run(self, plan):
@@ -78,14 +81,16 @@ class ToyModel(Executor):
         if self.interrupt:
             self.interrupt = False
             raise Interrupted
-        return Outcome([Sample(next_token(seen[pick.row], pick.choice), None) for pick in plan.picks], [])
+        return Outcome(
+            [Sample(next_token(seen[sampling.row], sampling.choice), None) for sampling in plan.samplings], []
+        )
 
     def close(self):
         pass
 
     def _attend(self, chunk, group, table):
         layout, end = self.layout, chunk.start + len(chunk.token_ids)
-        first = layout.oldest_seen(group, chunk.start)
+        first = layout.groups[group].oldest_seen(chunk.start)
         places, offsets = np.divmod(np.arange(first, end), layout.block_size)
         blocks, old = np.array(table)[places], chunk.start - first
         assert (blocks != HOLE).all(), "a block inside the window was given back"
@@ -94,7 +99,9 @@ class ToyModel(Executor):
         new = list(itertools.accumulate(chunk.token_ids, chain, initial=int(keys[-1]) if old else 0))[1:]
         self.blocks[blocks[old:], 0, offsets[old:]], self.blocks[blocks[old:], 1, offsets[old:]] = new, group
         sums = [0, *itertools.accumulate([*keys.tolist(), *new])]
-        return [sums[at + 1 - first] - sums[layout.oldest_seen(group, at) - first] for at in range(chunk.start, end)]
+        return [
+            sums[at + 1 - first] - sums[layout.groups[group].oldest_seen(at) - first] for at in range(chunk.start, end)
+        ]
 
 
 class World:
@@ -107,7 +114,8 @@ class World:
         self.manager = CacheManager(0, "always")
         self.paused = False
         self.tier = {} if tier else None
-        self.engines = {}
+        self.engines, self.draining = {}, {}
+        self._attempts = {}  # the id by which each request's replica knows it
         self.requests, self.replies, self.homes = {}, {}, {}  # homes: the unfinished requests' replicas
         self.happened = Counter()
         self._departed = Counter()
@@ -118,13 +126,19 @@ class World:
 
     def add_replica(self):
         choose, name = self.random.choice, f"replica-{next(self._numbers)}"
-        layout = CacheLayout(choose([16, 32]), self.windows, 0, choose([0, 6, 60]), choose([7, 32, 100]))
+        layout = CacheLayout(
+            choose([16, 32]),
+            tuple(CacheSpec(1, 1, each) for each in self.windows),
+            0,
+            choose([0, 6, 60]),
+            choose([7, 32, 100]),
+        )
         layout = replace(layout, num_blocks=layout.peak_blocks(LONGEST) + choose([0, 3, 30]))
         model, lease = ToyModel(layout), Lease(name, layout, Home(name, "node", 128))
-        shipping = Shipping(model, layout, KVShape(1, layout.block_size, 1, 1, torch.float32), [range(1)], IDENTITY)
+        codec = KVCodec(model, layout, KVShape(1, layout.block_size, 1, 1, torch.float32), [range(1)], IDENTITY)
         link = Link(self._send, lambda order: self._fetch(name, order), lambda units: self._later(self._store, units))
         scheduler = Scheduler(lease, choose([2, 5, 64]), IDENTITY, self.speculative_tokens)
-        self.engines[name] = Engine(scheduler, model, link, shipping, LONGEST)
+        self.engines[name] = Engine(scheduler, model, link, codec, LONGEST)
 
     def submit(self, length=None, max_tokens=None, n=None):
         length = length or self.random.choice([1, 16, 32, self.random.randrange(1, 140)])
@@ -138,8 +152,8 @@ class World:
         self._place(request.id)
         return request.id
 
-    def guess(self, tokens, most, _):
-        """Stands in for the lookup, since the toy's replies never repeat. It is right four times in five."""
+    def propose(self, tokens, most, _):
+        """Stands in for the proposer, since the toy's replies never repeat. It is right four times in five."""
         choice = self.random.choice([0, 0, 0, 1, 2])
         request = Request("", tokens, SamplingParams(max_tokens=max(0, most)), frozenset(), {})
         return [token + self._chance(0.2) for token in expected_reply(request, choice, self.windows)]
@@ -147,7 +161,7 @@ class World:
     def abort(self):
         if self.homes:
             request_id = self.random.choice(list(self.homes))
-            self.engines[self.homes.pop(request_id)].scheduler.abort(request_id)
+            self.engines[self.homes.pop(request_id)].scheduler.abort(self._attempts[request_id])
             self.happened["aborts"] += 1
             del self.requests[request_id]
 
@@ -162,22 +176,38 @@ class World:
         engine.executor.interrupt = False
         self.add_replica()
         for request_id in [each for each, home in self.homes.items() if home == name]:
-            luggage = engine.move_out(request_id) if drain else {}
-            target = self.engines[self._place(request_id)]
-            for sequence in target.scheduler.sequences(request_id):
-                if sequence.choice in luggage:
-                    tokens, units = luggage[sequence.choice]
-                    sequence.fetching = True
-                    parcel = None if self._chance(self.faults) else target.shipping.parcel(units, 0, tokens)
-                    self._later(target.scheduler.deliver, sequence.id, parcel)
-            self.happened["migrations" if luggage else "resumes"] += 1
+            self._move(request_id, name, engine) if drain else self._place(request_id)
+            self.happened["resumes"] += not drain
         self._departed.update(vars(engine.scheduler.counters))
+        self.draining[name] = engine
+        self._later(self._bury, name, ticks=self.random.choice([3, 60]) if drain else 1)
+
+    def hand_over(self):
+        """A live replica hands a request off, as a prefill replica does. It may even get it back."""
+        if self.homes:
+            request_id = self.random.choice(list(self.homes))
+            engine = self.engines[self.homes[request_id]]
+            engine.executor.interrupt = False
+            self._move(request_id, self.homes[request_id], engine)
+
+    def _move(self, request_id, name, engine):
+        attempt = self._attempts[request_id]
+        handoffs = engine.hand_off(attempt)
+        self._place(request_id, handoffs)
+        self.happened["migrations"] += bool(handoffs)
+        # The ingress lets go of the blocks once the stream has gone on, and the holder does if that takes too long.
+        self._later(engine.scheduler.abort, attempt, ticks=self.random.choice([2, 40, 80]))
+
+    def _bury(self, name):
+        del self.draining[name]
         self._later(lambda: self.manager.forget(name), ticks=20)  # after its last report
 
     def tick(self):
         self.now += 1
         while self._agenda and self._agenda[0][0] <= self.now:
             heapq.heappop(self._agenda)[2]()
+        for engine in self.draining.values():
+            engine.exchange()
         for engine in self.engines.values():
             engine.executor.interrupt = self._chance(self.faults / 4)
             try:
@@ -199,14 +229,18 @@ class World:
             assert self.now < deadline, f"starved: {self.homes}"
             self.tick()
         self.faults = 0
-        for _ in range(100):
+        for _ in range(120):
             self.tick()
         for request_id, request in self.requests.items():
             for choice, reply in enumerate(self.replies[request_id]):
                 assert reply == expected_reply(request, choice, self.windows), f"{request_id} was altered"
-        assert self.manager.members.keys() == self.engines.keys()
-        for member in self.manager.members.values():
-            assert not member.tables.device.references and not member.tables.swap.references, "blocks were leaked"
+        assert self.manager.replicas.keys() == self.engines.keys()
+        for member in self.manager.replicas.values():
+            assert (
+                not member.tables.handed_off
+                and not member.tables.device.references
+                and not member.tables.swap.references
+            ), "blocks were leaked"
 
     def totals(self):
         return sum(
@@ -220,15 +254,17 @@ class World:
         delay = ticks or self.random.choice([0, 0, 1, 2, 15])
         heapq.heappush(self._agenda, (self.now + delay, next(self._numbers), lambda: action(*arguments)))
 
-    def _place(self, request_id):
+    def _place(self, request_id, handoffs=None):
         request, name = self.requests[request_id], self.random.choice(list(self.engines))
         replies = enumerate(self.replies[request_id])
         choices = {choice: list(reply) for choice, reply in replies if len(reply) < request.params.max_tokens}
-        self.engines[name].scheduler.add(replace(request, choices=choices))
+        attempt = self._attempts[request_id] = f"{request_id}/{next(self._numbers)}"
+        self.engines[name].scheduler.add(replace(request, id=attempt, choices=choices), handoffs=handoffs)
         self.homes[request_id] = name
         return name
 
     def _record(self, event):
+        event.request_id = event.request_id.partition("/")[0]
         replies = self.replies[event.request_id]
         assert event.index == len(replies[event.choice]), "a token was lost or repeated"
         replies[event.choice] += event.token_ids
@@ -250,25 +286,25 @@ class World:
         return answer
 
     def _replay(self, report, manager):
-        member = manager.members.get(report.replica)
+        member = manager.replicas.get(report.replica)
         if member and (member.epoch, member.answered) >= (report.epoch, report.number):
             assert manager.handle(report) is None, "a stale report was taken"
             self.happened["stale reports"] += 1
 
     def _fetch(self, name, order):
-        engine = self.engines[name]
+        engine = (self.engines | self.draining)[name]
 
         def read():
             if order.epoch is None:
                 units = [self.tier[each.group, each.key] for each in order.units if (each.group, each.key) in self.tier]
             else:
-                units = (
-                    self.engines[order.address].lend(order.epoch, order.units) if order.address in self.engines else []
-                )
+                source = (self.engines | self.draining).get(order.address)
+                units = source.export_pinned(order.epoch, order.units) if source else []
+            kind = "tier hits" if order.epoch is None else "handoffs" if order.units[0].key == NO_KEY else "transfers"
             whole = len(units) == len(order.units) and not self._chance(self.faults)
-            self.happened["failed fetches" if not whole else "tier hits" if order.epoch is None else "loans"] += 1
-            parcel = engine.shipping.parcel(units, order.start, order.end) if whole else None
-            self._later(engine.scheduler.deliver, order.sequence, parcel)
+            self.happened["failed fetches" if not whole else kind] += 1
+            received = engine.codec.to_blocks(units, order.start, order.end) if whole else None
+            self._later(engine.scheduler.deliver, order, received)
 
         self._later(read)
 
@@ -279,15 +315,15 @@ class World:
         self.manager.tiers["node"] = Tier("tier", set(self.tier))
 
     def _check_replica(self, scheduler):
-        used = {block for sequence in scheduler.running.values() for table in sequence.tables for block in table}
+        used = {block for sequence in scheduler.running.values() for table in sequence.tables.groups for block in table}
         spare = scheduler.lease.spare
         assert len(set(spare)) == len(spare) and used.isdisjoint(spare), "a block is owned twice"
 
     def _check_manager(self):
         if self.tier is not None:
             self.manager.tiers.setdefault("node", Tier("tier", set(self.tier)))
-        loans = [loan for member in self.manager.members.values() for loan in member.loans.values()]
-        for member in self.manager.members.values():
+        transfers = [transfer for member in self.manager.replicas.values() for transfer in member.transfers.values()]
+        for member in self.manager.replicas.values():
             tables = member.tables
             owners = Counter(
                 block for each in tables.tables.values() for table in each for block in table if block != HOLE
@@ -295,5 +331,5 @@ class World:
             assert tables.leased.isdisjoint(owners), "a block is owned twice"
             owners.update(tables.leased)
             owners.update(block for pins in tables.pins.values() for pool, block in pins if pool is tables.device)
-            owners.update(block for loan in loans if loan.source is tables for block in loan.blocks)
+            owners.update(block for transfer in transfers if transfer.source is tables for block in transfer.blocks)
             assert dict(owners) == tables.device.references, "the reference counts are wrong"

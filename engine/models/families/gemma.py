@@ -4,34 +4,37 @@ from dataclasses import replace
 from typing import Any
 
 from kvferry.engine.errors import ConfigError
-from kvferry.engine.models.families.llama import llama_like, windows_by_layer, with_attention_bias
-from kvferry.engine.models.spec import ModelSpec, Names
-
-NAMES = Names(
-    output_norm="post_attention_layernorm",
-    mlp_norm="pre_feedforward_layernorm",
-    down_norm="post_feedforward_layernorm",
-)
+from kvferry.engine.models.families.llama import activation, biased_attention, llama_like
+from kvferry.engine.models.families.qwen import HEAD_NORMS
+from kvferry.engine.models.layers.mlp import MlpSpec
+from kvferry.engine.models.spec import ModelSpec
 
 
 def gemma2(config: Any) -> ModelSpec:
+    return _gemma(config, soft_cap=config.attn_logit_softcapping)
+
+
+def gemma3(config: Any) -> ModelSpec:
+    return _gemma(config, **HEAD_NORMS)  # they take the soft cap's place
+
+
+def _gemma(config: Any, **attention: Any) -> ModelSpec:
     if getattr(config, "use_bidirectional_attention", False):
         raise ConfigError(
             "This Gemma has use_bidirectional_attention, and kvferry runs causal models. Use one of those."
         )
+    scale = config.query_pre_attn_scalar**-0.5
+    mixer = biased_attention(config, scale=scale, post_norm="post_attention_layernorm", **attention)
+    feed_forward = MlpSpec(
+        size=config.intermediate_size,
+        activation=activation(config.hidden_activation),
+        norm="pre_feedforward_layernorm",
+        post_norm="post_feedforward_layernorm",
+    )
     return replace(
-        with_attention_bias(llama_like(config, "hidden_activation"), config),
-        windows=windows_by_layer(config),
-        names=NAMES,
-        attention_scale=config.query_pre_attn_scalar**-0.5,
-        attention_cap=config.attn_logit_softcapping,
+        llama_like(config, mixer, feed_forward),
         logit_cap=config.final_logit_softcapping,
         embedding_scale=config.hidden_size**0.5,
         norm_offset=1.0,
         overflows_float16=True,
     )
-
-
-def gemma3(config: Any) -> ModelSpec:
-    names = replace(NAMES, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
-    return replace(gemma2(config), names=names, attention_cap=None)  # head norms take the cap's place

@@ -4,7 +4,9 @@ from typing import Any
 
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.families.llama import activation
-from kvferry.engine.models.spec import ModelSpec, Names
+from kvferry.engine.models.layers.attention import AttentionSpec
+from kvferry.engine.models.layers.mlp import MlpSpec
+from kvferry.engine.models.spec import LayerSpec, ModelSpec, Names
 
 
 def opt(config: Any) -> ModelSpec:
@@ -19,24 +21,30 @@ def opt(config: Any) -> ModelSpec:
         project_out="model.decoder.project_out" if projected else None,
         final_norm="model.decoder.final_layer_norm" if final_norm else None,
         layer="model.decoder.layers.{}.",
-        attention_norm="self_attn_layer_norm",
-        output="self_attn.out_proj",
-        mlp_norm="final_layer_norm",
-        gate=None,
-        up="fc1",
-        down="fc2",
+    )
+    attention = AttentionSpec(
+        heads=config.num_attention_heads,
+        kv_heads=config.num_attention_heads,
+        head_dim=config.hidden_size // config.num_attention_heads,
+        qkv_bias=config.enable_bias,
+        output_bias=config.enable_bias,
+        norm="self_attn_layer_norm",
+        o_proj="self_attn.out_proj",
+    )
+    mlp = MlpSpec(
+        size=config.ffn_dim,
+        activation=activation(config.activation_function),
+        bias=config.enable_bias,
+        norm="final_layer_norm",
+        gate_proj=None,
+        up_proj="fc1",
+        down_proj="fc2",
     )
     return ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        mlp_size=config.ffn_dim,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_attention_heads,
-        head_dim=config.hidden_size // config.num_attention_heads,
         context=config.max_position_embeddings,
-        windows=(None,) * config.num_hidden_layers,
-        rotaries=(None,) * config.num_hidden_layers,
-        activation=activation(config.activation_function),
+        layers=(LayerSpec(attention, mlp),) * config.num_hidden_layers,
         norm_eps=1e-5,
         tied_head=config.tie_word_embeddings,
         names=names,
@@ -44,7 +52,4 @@ def opt(config: Any) -> ModelSpec:
         position_offset=2,
         layer_norm=True,
         norm_first=config.do_layer_norm_before,
-        qkv_bias=config.enable_bias,
-        output_bias=config.enable_bias,
-        mlp_bias=config.enable_bias,
     )

@@ -3,10 +3,10 @@
 from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from torch import Tensor
 
-from kvferry.kernels.cuda.attention.paged import PagedAttention
+from kvferry.kernels.contract import Placement
 from kvferry.kernels.cuda.backend import CudaBackend
+from kvferry.kernels.cuda.paged import PagedAttention
 from kvferry.kernels.cuda.staging import Staged
-from kvferry.kernels.devices import Placement
 from kvferry.kernels.operands import AttentionLayer
 
 

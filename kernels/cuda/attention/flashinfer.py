@@ -9,10 +9,10 @@ import torch
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 
-from kvferry.kernels.cuda.attention.paged import PagedAttention
+from kvferry.kernels.contract import Placement
 from kvferry.kernels.cuda.backend import CudaBackend
+from kvferry.kernels.cuda.paged import PagedAttention
 from kvferry.kernels.cuda.staging import Staged, Stager
-from kvferry.kernels.devices import Placement
 from kvferry.kernels.operands import AttentionLayer
 
 LEAST_WORKSPACE = 256 << 20

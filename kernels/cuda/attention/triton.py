@@ -14,11 +14,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvferry.kernels.cuda.attention.paged import PagedAttention
+from kvferry.kernels.contract import Placement
 from kvferry.kernels.cuda.backend import CudaBackend
 from kvferry.kernels.cuda.fused.kernels import tanh
+from kvferry.kernels.cuda.paged import PagedAttention
 from kvferry.kernels.cuda.staging import Staged
-from kvferry.kernels.devices import Placement
 from kvferry.kernels.operands import AttentionLayer
 
 NO_WINDOW = 1 << 30

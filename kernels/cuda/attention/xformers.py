@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvferry.kernels.cuda.attention.paged import PagedAttention
+from kvferry.kernels.contract import Placement
 from kvferry.kernels.cuda.backend import CudaBackend
+from kvferry.kernels.cuda.paged import PagedAttention
 from kvferry.kernels.cuda.staging import Staged, Stager
-from kvferry.kernels.devices import Placement
 from kvferry.kernels.operands import AttentionLayer
 
 TOKENS_AT_ONCE = 8192  # gathered for one call, unless one sequence has more

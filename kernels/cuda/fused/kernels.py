@@ -143,7 +143,7 @@ def _mix(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def pick(
+def sample(
     logits: tl.tensor,
     rows: tl.tensor,
     keys: tl.tensor,

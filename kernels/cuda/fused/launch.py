@@ -4,7 +4,7 @@ import torch
 import triton
 from torch import Tensor
 
-from kvferry.kernels.cuda.draw import Lots
+from kvferry.kernels.cuda.draw import DrawBatch
 from kvferry.kernels.cuda.fused import kernels
 from kvferry.kernels.cuda.staging import Staged
 from kvferry.kernels.cuda.store import CudaStore
@@ -71,8 +71,8 @@ class Fused:
         )
         return queries
 
-    def pick(self, logits: Tensor, lots: Lots) -> Tensor:
-        size = (len(lots.rows), triton.cdiv(logits.shape[1], TILE))
-        scores, ids = logits.new_empty(size), lots.rows.new_empty(size)
-        kernels.pick[size](logits.contiguous(), *lots, scores, ids, VOCABULARY=logits.shape[1], TILE=TILE)
+    def sample(self, logits: Tensor, batch: DrawBatch) -> Tensor:
+        size = (len(batch.rows), triton.cdiv(logits.shape[1], TILE))
+        scores, ids = logits.new_empty(size), batch.rows.new_empty(size)
+        kernels.sample[size](logits.contiguous(), *batch, scores, ids, VOCABULARY=logits.shape[1], TILE=TILE)
         return ids.gather(1, scores.argmax(1, keepdim=True))[:, 0]

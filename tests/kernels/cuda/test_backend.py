@@ -5,6 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kvferry.engine import SamplingParams
+from kvferry.engine.plan import SamplingMetadata
+from kvferry.engine.sampling.sampler import Sampler
 from kvferry.kernels import conformance
 from kvferry.kernels.conformance import ALL_CHECKS, BLOCKS, Case, Trial, WrongNumbers
 from kvferry.kernels.cuda import fused
@@ -138,3 +141,21 @@ def test_a_step_keeps_its_tensors_on_the_device_and_reads_none_back():
     assert backend.queue_draws(hidden, [Draw(0), Draw(3, 0.7, 2**64 - 1, 0.0, 0.5)]).is_meta
     with pytest.raises(NotImplementedError):
         backend.draw(hidden, [Draw(0)])
+
+
+def test_the_devices_way_of_masking_tokens_conforms(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    conformance.check_token_masks(Trial(simulated(options=()), SMALL))
+
+
+def test_the_sampler_keeps_its_tensors_on_the_device_and_reads_none_back(monkeypatch):
+    backend = simulated(options=(), streams=lambda: Streams(torch.device("meta")))
+    monkeypatch.setattr(backend, "download", lambda data: data.cpu)
+    penalties = {"repetition_penalty": 1.1, "frequency_penalty": 0.5, "logit_bias": {3: 1.0}}
+    params = SamplingParams(seed=0, top_k=5, min_p=0.1, top_p=0.9, logprobs=2, **penalties)
+    plain = SamplingMetadata(1, SamplingParams(seed=0), 0, 0, frozenset(), [])
+    samplings = [SamplingMetadata(0, params, choice, 2, frozenset({4}), [1, 2, 2], bytes(8)) for choice in range(2)]
+    tokens, wait = Sampler(backend).sample(torch.empty(2, 50, device="meta"), [*samplings, plain])
+    assert tokens.is_meta and len(tokens) == 3
+    with pytest.raises(NotImplementedError):
+        wait()

@@ -14,7 +14,7 @@ from kvferry.deployments import local_ray
 from kvferry.deployments.commands import launcher
 from kvferry.deployments.serve_file import ServeFile
 from kvferry.kernels.compile_caches import FLASH_ATTENTION_SWITCH, FOLDERS, compile_cache_variables
-from kvferry.kernels.devices import Placement, open_candidate
+from kvferry.kernels.devices import Placement
 from kvferry.kernels.registry import installed
 from support import plugins
 
@@ -94,9 +94,9 @@ def test_the_launcher_follows_the_variables_of_a_config(home, monkeypatch):
 
 def test_a_cuda_back_end_uses_our_cache_without_the_launcher_too(home):
     """A pod's home is lost with the pod."""
-    open_candidate(replace(plugins.SIMULATED_CARD, device="cpu"), Placement())
+    replace(plugins.SIMULATED_CARD, device="cpu").open(Placement())
     assert not os.environ.keys() & FOLDERS
-    open_candidate(plugins.SIMULATED_CARD, Placement())
+    plugins.SIMULATED_CARD.open(Placement())
     assert {Path(os.environ[name]).parent for name in FOLDERS} == {home / ".cache/kvferry"}
 
 

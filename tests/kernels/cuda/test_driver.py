@@ -8,10 +8,13 @@ import pytest
 import torch
 
 from kvferry.cluster import inventory
+from kvferry.cluster.config import PoolSettings
 from kvferry.deployments.cli import main
 from kvferry.deployments.commands import doctor, doctor_child
 from kvferry.engine import LLM, ConfigError
-from kvferry.kernels import devices, driver, nvml, registry
+from kvferry.kernels import driver, nvml, registry
+from kvferry.kernels.cuda import gpus
+from kvferry.kernels.platforms import choose_platform
 from kvferry.kernels.registry import Gpu
 from support.models import tiny
 from support.servers import ROOT
@@ -34,6 +37,14 @@ UNUSABLE = [
     pytest.param({"starts": False}, r"CUDA can't start \(Error 802\). Check nvidia-smi", id="another fault"),
     pytest.param({"capability": (7, 0)}, "capability 7.5 and up, and the card has 7.0. Install", id="old card"),
 ]
+
+
+def auto():
+    return choose_platform("auto", "auto").name
+
+
+def auto_on_cluster():
+    return inventory.platform_for(PoolSettings()).name
 
 
 def no_nvml():
@@ -72,10 +83,9 @@ def host(tmp_path, monkeypatch):
 
 @pytest.fixture
 def cluster(monkeypatch):
-    def arrange(**gpus):
+    def arrange(**counts):
         """By node. This process is on the one named `here`."""
-        nodes = [{"Alive": True, "NodeID": name, "Resources": {"GPU": count}} for name, count in gpus.items()]
-        monkeypatch.setattr(inventory.ray, "cluster_resources", lambda: {"GPU": sum(gpus.values())})
+        nodes = [{"Alive": True, "NodeID": name, "Resources": {"GPU": count}} for name, count in counts.items()]
         monkeypatch.setattr(inventory.ray, "nodes", lambda: nodes)
         monkeypatch.setattr(inventory.ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "here"))
 
@@ -94,7 +104,7 @@ def test_asking_for_cuda_is_an_error_with_the_cause_and_the_remedy(host, facts, 
 @pytest.mark.parametrize(("facts", "said"), UNUSABLE)
 def test_auto_passes_over_the_gpu_with_a_warning(host, caplog, facts, said):
     host(**facts)
-    assert not devices.cuda_is_usable()
+    assert auto() == "cpu"
     (record,) = caplog.records
     assert record.levelname == "WARNING" and re.search(f"leaving the GPU unused: .*{said}", record.getMessage())
 
@@ -104,7 +114,7 @@ def test_auto_passes_over_the_gpu_with_a_warning(host, caplog, facts, said):
 def test_a_server_on_one_node_passes_over_the_gpu_with_a_warning(host, cluster, caplog, facts, said, counted):
     host(**facts)
     cluster(here=counted, other=0)
-    assert inventory.default_device() == "cpu"
+    assert auto_on_cluster() == "cpu"
     (message,) = caplog.messages
     assert re.search(said, message)
 
@@ -112,15 +122,15 @@ def test_a_server_on_one_node_passes_over_the_gpu_with_a_warning(host, cluster, 
 def test_a_server_leaves_the_gpus_of_other_nodes_to_their_replicas(host, cluster, caplog):
     host(cuda=None, starts=False)
     cluster(here=1, other=1)
-    assert (inventory.default_device(), caplog.messages) == ("cuda", [])
+    assert (auto_on_cluster(), caplog.messages) == ("cuda", [])
 
 
 @pytest.mark.parametrize("version", ["580.65.06", "550.54.15"], ids=["new driver", "compatibility package"])
 def test_a_gpu_that_works_is_taken_whatever_its_drivers_version(host, cluster, caplog, version):
     host(version=version)
     cluster(here=1)
-    assert (devices.cuda_is_usable(), inventory.default_device(), caplog.messages) == (True, "cuda", [])
-    assert devices.describe_gpu(0) == Gpu("card", (9, 0), 1 << 30, version)
+    assert (auto(), auto_on_cluster(), caplog.messages) == ("cuda", "cuda", [])
+    assert gpus.describe_gpu(0) == Gpu("card", (9, 0), 1 << 30, version)
 
 
 @pytest.mark.parametrize(
@@ -131,13 +141,13 @@ def test_a_gpu_that_works_is_taken_whatever_its_drivers_version(host, cluster, c
 def test_no_gpu_is_no_warning(host, monkeypatch, caplog, facts, visible):
     host(cuda=None, starts=False, **facts)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert (devices.cuda_is_usable(), caplog.messages) == (False, [])
+    assert (auto(), caplog.messages) == ("cpu", [])
 
 
 def test_nvml_finds_a_gpu_and_its_driver_where_the_host_has_no_such_files(host, monkeypatch):
     host(version=None, pci_class="", starts=False)
     monkeypatch.setattr(nvml, "list_gpus", lambda: [Gpu("card", (9, 0), 1 << 30, "572.16")])
-    assert "this host has 572.16" in devices.gpu_problem()
+    assert "this host has 572.16" in gpus.gpu_problem()
 
 
 def test_the_doctor_names_the_driver_that_torch_needs(host, tmp_path, monkeypatch, capsys):

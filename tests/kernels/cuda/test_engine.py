@@ -10,8 +10,9 @@ from kvferry.engine import LLM, ConfigError, SamplingParams
 from kvferry.engine.execution import runner
 from kvferry.engine.execution.sizing import GPU_RESERVE
 from kvferry.engine.plan import Plan
-from kvferry.kernels import devices, selection
+from kvferry.kernels import selection
 from kvferry.kernels.contract import MemoryUse
+from kvferry.kernels.cuda import gpus
 from kvferry.kernels.registry import Gpu
 from support import plugins, simulation
 from support.gpu import CountedStreams, DenseAttention
@@ -25,7 +26,7 @@ SMALL = {"skip_tokenizer_init": True, "max_model_len": 96, "max_num_seqs": 6, "m
 def registered(tmp_path, monkeypatch):
     """test_backend.py holds these back ends to the reference, so their self-tests would only take time."""
     monkeypatch.syspath_prepend(plugins.register(tmp_path, "SIMULATED", "SIMULATED_CARD"))
-    monkeypatch.setattr(selection, "failure_of", lambda exam, retry=False: None)
+    monkeypatch.setattr(selection, "failure_of", lambda test, retry=False: None)
 
 
 def generate(name, prompts, params, **settings):
@@ -80,7 +81,7 @@ def test_every_sampling_setting_gives_the_tokens_of_the_plain_sampler():
 @pytest.mark.parametrize(("enforce_eager", "carried"), [(False, 9), (True, 0)])
 def test_each_decode_step_is_started_before_the_last_token_is_read(monkeypatch, enforce_eager, carried):
     seen, start = [], runner.Runner._start
-    monkeypatch.setattr(runner.Runner, "_start", lambda *given: seen.extend(given[2].chunks) or start(*given))
+    monkeypatch.setattr(runner.Runner, "_start", lambda *given: seen.extend(given[1].chunks) or start(*given))
     generate("llama", random_prompt(10), greedy(10), enforce_eager=enforce_eager)
     assert len(seen) == 10
     assert sum(chunk.token_ids == [~0] for chunk in seen) == carried
@@ -95,7 +96,7 @@ def test_a_step_that_ran_past_a_stop_leaves_no_trace():
         longer = {"prompt_token_ids": [*prompt["prompt_token_ids"], *first.outputs[0].token_ids, 9, 9]}
         (second,) = llm.generate(longer, greedy(8), use_tqdm=False)
         assert largest_error(judge(tiny("llama")), second) < 1e-3
-        assert llm.cache_manager.members["local"].tables.counts().held == 0
+        assert llm.cache_manager.replicas["local"].tables.counts().held == 0
 
 
 @pytest.mark.slow
@@ -118,7 +119,7 @@ class OverlappingToy(simulation.ToyModel):
                 chunk._replace(token_ids=[self.sampled[~each].token if each < 0 else each for each in chunk.token_ids])
                 for chunk in plan.chunks
             ]
-            self.pending = self.run(Plan(plan.copies, chunks, plan.picks))
+            self.pending = self.run(Plan(plan.copies, chunks, plan.samplings))
             self.sampled = self.pending.samples
         return last
 
@@ -147,8 +148,8 @@ def test_overlap_survives_aborts_preemptions_drains_and_lost_messages(monkeypatc
 @pytest.fixture
 def card(monkeypatch):
     def plug(name="A100", capability=(8, 0), peak=0, spare=1 << 40):
-        for module in (runner, devices):
-            monkeypatch.setattr(module, "describe_gpu", lambda _: Gpu(name, capability, GIB))
+        monkeypatch.setattr(gpus, "describe_gpu", lambda _: Gpu(name, capability, GIB))
+        monkeypatch.setattr(gpus, "require_gpus", lambda _: None)
         monkeypatch.setattr(CountedStreams, "use", MemoryUse(peak, spare))
 
     return plug
@@ -205,7 +206,7 @@ def test_the_dtype_is_one_that_the_card_and_the_model_can_bear(card, tmp_path, c
     random_model(name).bfloat16().save_pretrained(tmp_path / "model")
     with LLM(tmp_path / "model", device="cuda", num_kv_blocks=16, **SMALL) as llm:
         assert len(caplog.messages) == len(said) and all(map(str.endswith, caplog.messages, said))
-        assert llm.engine.executor.runner.store.shape.dtype == llm.engine.shipping._shape.dtype == dtype
+        assert llm.engine.executor.runner.store.shape.dtype == llm.engine.codec._shape.dtype == dtype
     if said:
         with pytest.raises(ConfigError, match=f"Set dtype to {str(dtype).removeprefix('torch.')}"):
             LLM(tmp_path / "model", device="cuda", dtype="bfloat16", **SMALL)

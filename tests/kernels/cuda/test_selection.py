@@ -59,8 +59,8 @@ def machine(monkeypatch):
         packages = {PACKAGES[name] for name in libraries}
         monkeypatch.setattr(registry, "installed", lambda package: "1.0" if package in packages else None)
 
-        def failure_of(exam, retry=False):
-            return "decode hung" if {exam.candidate.name, *exam.options} & set(failing) else None
+        def failure_of(test, retry=False):
+            return "decode hung" if {test.candidate.name, *test.options} & set(failing) else None
 
         monkeypatch.setattr(selection, "failure_of", failure_of)
 

@@ -3,7 +3,7 @@ import random
 import pytest
 import torch
 
-from kvferry.kernels.cuda import conveyor, store
+from kvferry.kernels.cuda import block_copier, store
 from kvferry.kernels.cuda.store import CudaStore
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.operands import KVShape
@@ -15,7 +15,7 @@ BLOCKS = 30
 
 @pytest.fixture(autouse=True)
 def small_stages(monkeypatch):
-    monkeypatch.setattr(conveyor, "STAGE_BYTES", 4 * SHAPE.block_bytes)
+    monkeypatch.setattr(block_copier, "STAGE_BYTES", 4 * SHAPE.block_bytes)
     monkeypatch.setattr(store, "SLAB_BYTES", 10 * SHAPE.block_bytes)
 
 

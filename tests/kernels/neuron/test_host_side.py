@@ -1,6 +1,8 @@
 """All of the Neuron back end that needs no torch-xla."""
 
 import json
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from kvferry.cluster.config import AppSettings
 from kvferry.deployments.commands.plan import print_plan
 from kvferry.deployments.serve_file import ServeFile
 from kvferry.engine import LLM, ConfigError
-from kvferry.engine.models.blueprint import Blueprint
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.settings import EngineSettings
 from kvferry.kernels import devices
 from kvferry.kernels.collective import Rendezvous
@@ -20,6 +22,7 @@ from kvferry.kernels.neuron import cores
 from kvferry.kernels.neuron.buckets import GATHERED_TOKENS, SCRATCH, Buckets
 from kvferry.kernels.neuron.runtime import neuron_variables
 from kvferry.kernels.operands import Batch, Bounds
+from kvferry.kernels.platform import DeviceMissing
 from kvferry.kernels.registry import installed
 from support.models import tiny
 from support.servers import ROOT
@@ -73,26 +76,26 @@ def test_each_rank_takes_one_core_and_the_users_compiler_flags_win(monkeypatch):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_missing_device_is_an_error_that_names_the_way_to_test_without_one(monkeypatch, ranks):
-    monkeypatch.setattr(devices, "visible_cores", list)
+    monkeypatch.setattr(cores, "visible_cores", list)
     with pytest.raises(ConfigError, match=rf"needs {ranks} NeuronCore\(s\), but 0 are visible.*xla-cpu"):
         LLM(tiny("mistral"), skip_tokenizer_init=True, device="neuron", tensor_parallel_size=ranks)
 
 
-def blueprint(tmp_path, ranks, **settings):
+def resolved(tmp_path, ranks, **settings):
     (tmp_path / "config.json").write_text(json.dumps(MISTRAL | {"num_attention_heads": 64}))
-    return Blueprint.of(str(tmp_path), EngineSettings(device="neuron", tensor_parallel_size=ranks, **settings))
+    return ResolvedConfig.of(str(tmp_path), EngineSettings(device="neuron", tensor_parallel_size=ranks, **settings))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8, 12, 16, 24, 32, 64])
 def test_a_number_of_ranks_that_some_neuron_chip_can_join_is_accepted(tmp_path, ranks):
-    assert len(blueprint(tmp_path, ranks).shards) == ranks
+    assert len(resolved(tmp_path, ranks).shards) == ranks
 
 
 @pytest.mark.parametrize("ranks", [3, 5, 6, 20, 48])
 def test_another_number_of_ranks_is_refused_except_on_xlas_cpu_device(tmp_path, ranks):
     with pytest.raises(ConfigError, match=rf"size is {ranks}, .* Set it to 1, 2, 4, 8, 12, 16, 24 or a multiple of 32"):
-        blueprint(tmp_path, ranks)
-    assert len(blueprint(tmp_path, ranks, attention_backend="xla-cpu").shards) == ranks
+        resolved(tmp_path, ranks)
+    assert len(resolved(tmp_path, ranks, attention_backend="xla-cpu").shards) == ranks
 
 
 @pytest.mark.parametrize(
@@ -106,22 +109,22 @@ def test_another_number_of_ranks_is_refused_except_on_xlas_cpu_device(tmp_path, 
 )
 def test_a_rank_on_trn1_refuses_what_only_other_chips_can_join(tmp_path, monkeypatch, family, ranks, said):
     def choose(*_):
-        raise devices.DeviceMissing("went on")
+        raise DeviceMissing("went on")
 
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/neuron3").touch()
     (facts := tmp_path / "sys/devices/virtual/neuron_device/neuron3/info/architecture").mkdir(parents=True)
     (facts / "instance_type").write_text(f"{family}\n")
-    monkeypatch.setattr(devices, "instance_family", lambda: cores.instance_family(tmp_path))
-    monkeypatch.setattr(devices, "visible_cores", lambda: [0])
+    monkeypatch.setattr(cores, "instance_family", partial(cores.instance_family, tmp_path))
+    monkeypatch.setattr(cores, "visible_cores", lambda: [0])
     monkeypatch.setattr(devices, "choose", choose)
-    with pytest.raises(devices.DeviceMissing, match=said):
+    with pytest.raises(DeviceMissing, match=said):
         devices.open_backend("neuron", group=Rendezvous(0, ranks))
 
 
 @pytest.mark.skipif(bool(installed("torch-neuronx")), reason="the Neuron SDK is installed")
 def test_a_missing_sdk_is_an_error_and_not_a_quiet_move_to_the_cpu(monkeypatch):
-    monkeypatch.setattr(devices, "visible_cores", lambda: [0])
+    monkeypatch.setattr(cores, "visible_cores", lambda: [0])
     with pytest.raises(ConfigError, match=r"torch-neuronx.* not installed \(get the Neuron SDK") as raised:
         LLM(tiny("mistral"), skip_tokenizer_init=True, device="neuron")
     assert "xla-cpu" not in str(raised.value)
@@ -131,17 +134,23 @@ def test_a_pool_asks_ray_for_a_core_for_each_rank_unless_it_runs_on_the_cpu(monk
     def pool(**keys):
         return AppSettings.parse({"model": "m", "pools": {"p": {"device": "neuron", **keys}}}).pools["p"]
 
-    assert inventory.placement_options(pool(), "neuron")["ray_actor_options"]["resources"] == {"neuron_cores": 1}
-    bundles = inventory.placement_options(pool(tensor_parallel_size=2), "neuron")["placement_group_bundles"]
+    def placement(**keys):
+        return inventory.placement_options(pool(**keys), inventory.platform_for(pool(**keys)))
+
+    assert placement()["ray_actor_options"]["resources"] == {"neuron_cores": 1}
+    bundles = placement(tensor_parallel_size=2)["placement_group_bundles"]
     assert [bundle.get("neuron_cores") for bundle in bundles] == [None, 1, 1]
-    assert "neuron" not in str(
-        inventory.placement_options(pool(tensor_parallel_size=2, attention_backend="xla-cpu"), "neuron")
-    )
+    assert "neuron" not in str(placement(tensor_parallel_size=2, attention_backend="xla-cpu"))
     monkeypatch.setattr(inventory.ray, "cluster_resources", lambda: {"neuron_cores": 1})
     monkeypatch.setattr(inventory, "can_add_nodes", lambda: False)
-    assert inventory.default_device() == "neuron"
+    monkeypatch.setattr(
+        inventory.ray, "nodes", lambda: [{"Alive": True, "NodeID": "a", "Resources": {"neuron_cores": 1}}]
+    )
+    monkeypatch.setattr(inventory.ray, "get_runtime_context", lambda: SimpleNamespace(get_node_id=lambda: "a"))
+    neuron = inventory.platform_for(pool(device="auto"))
+    assert neuron.name == "neuron"
     with pytest.raises(ConfigError, match="needs 2 neuron_cores, but the Ray cluster has 1"):
-        inventory.check_resources({"p": (pool(tensor_parallel_size=2), "neuron")})
+        inventory.check_resources({"p": (pool(tensor_parallel_size=2), neuron)})
 
 
 @pytest.mark.parametrize(

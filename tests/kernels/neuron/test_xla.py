@@ -9,7 +9,7 @@ import torch
 
 from kvferry.engine import LLM, SamplingParams
 from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, Case, Trial
-from kvferry.kernels.devices import Placement, open_candidate
+from kvferry.kernels.devices import Placement
 from kvferry.kernels.neuron.cores import visible_cores
 from kvferry.kernels.registry import candidates, installed
 from support.models import (
@@ -57,7 +57,7 @@ def compiles_and_fallbacks():
     ],
 )
 def test_conformance(case, checks):
-    backend = open_candidate(next(each for each in candidates() if each.name == BACKEND), Placement())
+    backend = next(each for each in candidates() if each.name == BACKEND).open(Placement())
     for check in checks.values():
         check(Trial(backend, case))
     assert compiles_and_fallbacks()[1] == []

@@ -6,10 +6,11 @@ import pytest
 import torch
 import transformers
 
+from gpu_check.handoff import join
 from kvferry.engine import LLM, ConfigError, SamplingParams
-from kvferry.engine.models import openvino
-from kvferry.engine.models.blueprint import Blueprint
-from kvferry.engine.models.identity import model_identity
+from kvferry.engine.loading import openvino
+from kvferry.engine.loading.identity import model_identity
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.request import Request
 from kvferry.engine.settings import EngineSettings
 from kvferry.kernels import host
@@ -37,7 +38,7 @@ def load(model, **settings):
     return LLM(model, **usual | settings)
 
 
-def traffic(llm):
+def requests(llm):
     """Cold, cached, swapped and forked."""
     outputs = [llm.generate(random_prompt(70), greedy(12))[0] for _ in range(2)]
     outputs += llm.generate([random_prompt(9 + seed, seed) for seed in range(8)], greedy(60))
@@ -59,7 +60,7 @@ def test_conformance(case):
 )
 def test_matches_transformers(name):
     with load(tiny(name), num_kv_blocks=20 if name == "gemma3" else 10) as llm:
-        assert max(largest_error(judge(tiny(name)), output) for output in traffic(llm)) < 1e-3
+        assert max(largest_error(judge(tiny(name)), output) for output in requests(llm)) < 1e-3
 
 
 @slow
@@ -99,7 +100,7 @@ def test_bfloat16_arithmetic_is_as_close_as_that_of_transformers():
 
 def test_bfloat16_is_the_default_only_on_a_processor_that_has_it(monkeypatch):
     def kv_dtype(**settings):
-        return Blueprint.of(str(tiny("qwen2")), EngineSettings(device="openvino", **settings)).kv_dtype
+        return ResolvedConfig.of(str(tiny("qwen2")), EngineSettings(device="openvino", **settings)).kv_dtype
 
     monkeypatch.setattr(host, "processor", lambda: ("new", ("avx2", "avx512_bf16")))
     assert kv_dtype(dtype="bfloat16") == torch.bfloat16
@@ -118,21 +119,20 @@ def test_a_u8_cache_is_swapped_and_shipped_without_loss():
         load(tiny("qwen2"), kv_cache_dtype="u8") as cramped,
         load(tiny("qwen2"), kv_cache_dtype="u8", num_kv_blocks=40, block_size=64) as roomy,
     ):
-        outputs = traffic(cramped)
+        outputs = requests(cramped)
         assert 1e-3 < max(largest_error(judge(tiny("qwen2")), output) for output in outputs) < 0.15
 
         source, target = cramped.engine, roomy.engine
-        source.scheduler.add(request)
+        travelled = join({"source": source, "target": target})
+        source.scheduler.add(request, cache=False)
         (event,) = source.step()
-        tokens, sent = source.move_out("r")[0]
-        target.scheduler.add(replace(request, choices={0: event.token_ids}))
-        (sequence,) = target.scheduler.sequences("r")
-        sequence.fetching = True
-        arrived = [Unit.from_bytes(unit.to_bytes(), target.shipping.identity) for unit in sent]
-        target.scheduler.deliver(sequence.id, target.shipping.parcel(arrived, 0, tokens))
-        target.exchange()
-        assert [unit.to_bytes() for unit in target.move_out("r")[0][1]] == [unit.to_bytes() for unit in sent]
-        assert sent[0].data.dtype == torch.uint8
+        going_on = replace(request, choices={0: event.token_ids})
+        for giver, taker, given, taken in ((source, target, "r", "there"), (target, source, "there", "back")):
+            taker.scheduler.add(replace(going_on, id=taken), handoffs=giver.hand_off(given), cache=False)
+            while taker.scheduler.waiting:
+                taker.exchange()
+        assert travelled == travelled[: len(travelled) // 2] * 2
+        assert Unit.from_bytes(travelled[0], target.codec.identity).data.dtype == torch.uint8
 
 
 def test_u8_keeps_each_value_within_half_a_step():
@@ -145,7 +145,7 @@ def test_u8_keeps_each_value_within_half_a_step():
 def test_a_checkpoint_is_converted_once_and_again_if_the_cache_is_damaged(tmp_path, monkeypatch):
     monkeypatch.setattr(openvino, "cache_folder", lambda: tmp_path)
     conversions, trace = [], openvino._trace
-    monkeypatch.setattr(openvino, "_trace", lambda blueprint: conversions.append(1) or trace(blueprint))
+    monkeypatch.setattr(openvino, "_trace", lambda resolved: conversions.append(1) or trace(resolved))
 
     def reply(**settings):
         with load(tiny("qwen2"), **settings) as llm:
@@ -172,7 +172,9 @@ def test_the_thread_count_is_the_one_asked_for():
 
 def test_8_bit_weights_or_kv_change_the_identity_and_the_device_does_not():
     def identity(**settings):
-        return model_identity(Blueprint.of(str(tiny("qwen2")), EngineSettings(**{"device": "openvino"} | settings)))
+        return model_identity(
+            ResolvedConfig.of(str(tiny("qwen2")), EngineSettings(**{"device": "openvino"} | settings))
+        )
 
     assert identity() == identity(device="cpu") == identity(device="neuron") == identity(kv_cache_dtype="float16")
     assert len({identity(), identity(quantization="int8"), identity(kv_cache_dtype="u8")}) == 3

@@ -66,7 +66,7 @@ def test_every_kernel_compiles(compile_for, capability, dtype):
     backend.draw(torch.zeros(1, 256_000), [Draw(0, 1.0)])
 
     kernels = list(compiled.values())
-    assert {each.name for each in kernels} == {"attend", "merge", "rotate_and_cache", "norm", "activate", "pick"}
+    assert {each.name for each in kernels} == {"attend", "merge", "rotate_and_cache", "norm", "activate", "sample"}
     assert all(each.asm["cubin"] and f".target sm_{capability}" in each.asm["ptx"] for each in kernels)
     for kernel in (each for each in kernels if each.name == "attend"):
         assert ("mma" in kernel.asm["ptx"]) == (dtype != torch.float32), "16-bit products belong on tensor cores"

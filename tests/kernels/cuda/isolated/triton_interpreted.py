@@ -52,7 +52,7 @@ def test_draws_across_several_tiles_of_the_vocabulary():
 
 def test_a_tiny_gemma_2_generates_through_them(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(plugins.register(tmp_path, "INTERPRETED"))
-    monkeypatch.setattr(selection, "failure_of", lambda exam, retry=False: None)  # the same checks have run above
+    monkeypatch.setattr(selection, "failure_of", lambda test, retry=False: None)  # the same checks have run above
     settings = {"max_model_len": 64, "max_num_seqs": 1, "max_num_batched_tokens": 32, "num_kv_blocks": 16}
     with LLM(tiny("gemma2"), skip_tokenizer_init=True, **settings) as llm:
         backend = llm.engine.executor.runner.backend

@@ -1,0 +1,82 @@
+"""Tensor-parallel ranks as Ray actors, in their replica's placement group."""
+
+import os
+import time
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from kvferry.engine.errors import ConfigError, EngineFailure
+from kvferry.engine.execution.executor import Executor, P, RunnerMethod, T
+from kvferry.engine.execution.ranks import Rank, rendezvous
+from kvferry.engine.loading.resolved import ResolvedConfig
+from kvferry.engine.ports import free_port
+
+PING_SECONDS = 10
+
+
+class RankActor(Rank):
+    def whereabouts(self) -> tuple[str, str, int, int]:
+        """Its node, address, a free port and its pid. A second thread answers this during a step."""
+        return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), free_port(), os.getpid()
+
+    def gpu(self) -> int:
+        """Ranks see all their node's GPUs, which NCCL needs for its direct paths. This is the one that Ray gave."""
+        visible, own = os.environ.get("CUDA_VISIBLE_DEVICES"), [str(each) for each in ray.get_gpu_ids()]
+        return 0 if not own else visible.split(",").index(own[0]) if visible else int(own[0])
+
+
+class RankActors(Executor):
+    def __init__(self, resolved: ResolvedConfig) -> None:
+        """Bundle 0 of the current placement group is the replica's own; each other one is a rank's."""
+        group = ray.util.get_current_placement_group()
+        assert group is not None
+        own = resolved.platform.ray_resource
+        self._actors: list[Any] = [
+            ray.remote(RankActor)
+            .options(
+                num_cpus=bundle.get("CPU", 0),
+                num_gpus=bundle.get("GPU", 0),
+                resources={own: bundle[own]} if own in bundle and own != "GPU" else {},
+                max_concurrency=2,
+                runtime_env={"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}},
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index),
+            )
+            .remote()
+            for index, bundle in enumerate(group.bundle_specs)
+            if index
+        ]
+        nodes, addresses, ports, pids = zip(
+            *self._gather([actor.whereabouts.remote() for actor in self._actors]), strict=True
+        )
+        self.pids = list(pids)
+        gpus = self._gather([actor.gpu.remote() for actor in self._actors])
+        with rendezvous(nodes, gpus, addresses[0], ports[0]) as groups:
+            self._gather([actor.start.remote(resolved, each) for actor, each in zip(self._actors, groups, strict=True)])
+
+    def call(self, method: RunnerMethod[P, T], *arguments: P.args, **keywords: P.kwargs) -> list[T]:
+        return self._gather([actor.call.remote(method, *arguments, **keywords) for actor in self._actors])
+
+    def check_health(self) -> None:
+        self._gather([actor.whereabouts.remote() for actor in self._actors], PING_SECONDS)
+
+    def close(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def _gather(self, pending: list[Any], seconds: float | None = None) -> list[Any]:
+        """`ray.get` raises as soon as any rank fails, though the others may be waiting for it."""
+        start = time.monotonic()
+        try:
+            return list(ray.get(pending, timeout=seconds))
+        except GetTimeoutError:
+            raise EngineFailure(
+                f"A tensor-parallel rank hasn't answered for {time.monotonic() - start:.0f} s."
+            ) from None
+        except RayError as error:
+            self.close()
+            if isinstance(error, RayTaskError) and isinstance(error.cause, ConfigError):
+                raise error.cause from None
+            raise EngineFailure(f"A tensor-parallel rank has failed: {error}") from None

@@ -1,0 +1,1 @@
+"""A node's host-memory and disk tiers."""

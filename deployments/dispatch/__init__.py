@@ -1,0 +1,1 @@
+"""Sees each request through to its end, on however many replicas that takes."""

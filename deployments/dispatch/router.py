@@ -1,0 +1,90 @@
+"""Finds a request its engine replica, and keeps one channel to each."""
+
+import asyncio
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+from ray.exceptions import RayError
+from ray.serve.handle import DeploymentHandle
+
+from kvferry.cluster.config import Role
+from kvferry.cluster.directory import ReplicaDirectory, ReplicaEntry
+from kvferry.cluster.kv_transfer import rpc
+from kvferry.cluster.manager_actor import ManagerActor
+from kvferry.cluster.messages import Move
+from kvferry.cluster.routing import route
+from kvferry.cluster.tasks import spawn
+from kvferry.deployments.dispatch.channel import Channel
+from kvferry.deployments.refusals import Unavailable
+from kvferry.engine.cache.keys import PrefixKeys
+from kvferry.engine.request import Request
+
+LOCATE_SECONDS = 0.05  # a slow cache manager costs a request its affinity, and no more
+
+
+class Router:
+    def __init__(
+        self,
+        directory: ReplicaDirectory,
+        detokenizer: DeploymentHandle[Any],
+        identities: Collection[bytes],
+        wait_seconds: float,
+    ) -> None:
+        self.directory, self._detokenizer = directory, detokenizer
+        self._identities, self._wait_seconds = identities, wait_seconds
+        self._channels: dict[str, Channel] = {}
+
+    async def channel_for(self, request: Request, stage: Role, by_prefix: bool) -> Channel:
+        """The channel to the best replica for this stage. It waits for one to come up."""
+        cached = await self._locate(request) if by_prefix and len(self.directory.serving) > 1 else {}
+        try:
+            async with asyncio.timeout(self._wait_seconds):
+                while (replica := self._route(stage, cached)) is None:
+                    await self.directory.next_refresh()
+        except TimeoutError:
+            message = f"No engine replica came up within {self._wait_seconds:g} s. See the server's log."
+            raise Unavailable(message, 503) from None
+        name, pool = replica.status.name, replica.status.pool
+        if name not in self._channels or self._channels[name].is_broken:
+            self._channels[name] = Channel(replica, self.directory.handles[pool], self._detokenizer)
+        return self._channels[name]
+
+    def stage_of(self, replica: ReplicaEntry) -> Role:
+        """The stage at which a request that moves away from this replica goes on."""
+        return "prefill" if self.directory.pools[replica.status.pool].role == "prefill" else "decode"
+
+    def rebalance(self) -> None:
+        """Move our requests off replicas that are leaving, and out of queues while another replica has room."""
+        for name, channel in list(self._channels.items()):
+            replica, status = channel.replica, channel.replica.status
+            if name not in self.directory.replicas or status.failure:
+                self._channels.pop(name).fail(status.failure or "The replica has died.")
+            elif channel.attempts and (replica.is_leaving or status.waiting):
+                target = self._route(self.stage_of(replica), {})
+                if target is None or target is replica:
+                    continue  # they run on here until there is somewhere to go
+                attempts = [each for each in channel.attempts.values() if each.accepted]
+                if not replica.is_leaving:
+                    state = target.candidate()
+                    room = 0 if state.waiting else min(status.waiting, target.status.max_num_seqs - state.load)
+                    attempts = [each for each in reversed(attempts) if not each.progressed.done()][: max(0, room)]
+                if attempts:
+                    move = Move([each.id for each in attempts], only_waiting=not replica.is_leaving)
+                    spawn(rpc.tell(status.address, move))
+
+    def _route(self, stage: Role, cached: dict[str, int]) -> ReplicaEntry | None:
+        candidates = [each.candidate(cached.get(each.status.name, 0)) for each in self.directory.serving]
+        name, wake = route(stage, candidates, self.directory.pools)
+        for pool in wake:
+            self.directory.wake(pool)
+        return self.directory.replicas[name] if name else None
+
+    async def _locate(self, request: Request) -> dict[str, int]:
+        prompt = request.prompt
+        chains = [PrefixKeys(each, request.cache_salt).between(prompt, 0, len(prompt) - 1) for each in self._identities]
+        if any(chains):
+            with suppress(RayError, TimeoutError):
+                async with asyncio.timeout(LOCATE_SECONDS):
+                    return dict(await asyncio.wrap_future(self.directory.manager.call(ManagerActor.locate, chains)))
+        return {}

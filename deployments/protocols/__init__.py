@@ -1,0 +1,1 @@
+"""The wire formats, each in a folder of its own."""

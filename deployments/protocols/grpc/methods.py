@@ -1,0 +1,123 @@
+"""The ingress's gRPC methods."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import aclosing, contextmanager
+
+from google.protobuf.message import Message
+from grpc import StatusCode
+from grpc_health.v1 import health_pb2
+from ray.serve.grpc_util import RayServegRPCContext
+
+from kvferry.cluster.config import LimitSettings
+from kvferry.deployments.gateway import Gateway
+from kvferry.deployments.grpc import inference_pb2 as pb
+from kvferry.deployments.protocols.bodies import check_size
+from kvferry.deployments.protocols.grpc import translation
+from kvferry.deployments.refusals import Refusal
+from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.outputs import floats
+
+CODE_OF_STATUS = {
+    400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    404: StatusCode.NOT_FOUND,
+    408: StatusCode.RESOURCE_EXHAUSTED,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    503: StatusCode.UNAVAILABLE,
+}
+SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
+WATCH_SECONDS = 2
+
+Health = health_pb2.HealthCheckResponse
+
+
+class Refused(Exception):
+    """Serve sends a stream's status only if its method raises."""
+
+
+class GrpcMethods:
+    """Serve calls the method that has the RPC's name."""
+
+    gateway: Gateway
+
+    async def Generate(self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext) -> pb.GenerateResponse:
+        with self._guarded(request, grpc_context):
+            return translation.joined([piece async for piece in self._pieces(request)])
+
+    async def GenerateStream(
+        self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext
+    ) -> AsyncIterator[pb.GenerateResponse]:
+        with self._guarded(request, grpc_context):
+            async with aclosing(self._pieces(request)) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    async def Embed(self, request: pb.EmbedRequest, grpc_context: RayServegRPCContext) -> pb.EmbedResponse:
+        with self._guarded(request, grpc_context):
+            reply, batches = await self.gateway.generate(translation.embedding(request, self._limits))
+            deltas = [reply.read(event) async for batch in batches for event in batch]
+            vectors = sorted((delta.choice, delta.event.embedding or b"") for delta in deltas)
+            embeddings = [pb.Embedding(values=floats(raw)) for _, raw in vectors]
+            return pb.EmbedResponse(embeddings=embeddings, usage=pb.Usage(prompt_tokens=reply.prompt_tokens))
+
+    async def Tokenize(self, request: pb.TokenizeRequest, grpc_context: RayServegRPCContext) -> pb.TokenIds:
+        with self._guarded(request, grpc_context):
+            chat = request.HasField("conversation")
+            prompt = translation.conversation(request.conversation, self._limits) if chat else request.text
+            special = request.add_special_tokens or not request.HasField("add_special_tokens")
+            return pb.TokenIds(ids=await self.gateway.tokenize(request.model, prompt, special))
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, grpc_context: RayServegRPCContext
+    ) -> pb.DetokenizeResponse:
+        with self._guarded(request, grpc_context):
+            return pb.DetokenizeResponse(text=await self.gateway.detokenize(request.model, list(request.token_ids)))
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, grpc_context: RayServegRPCContext) -> Health:
+        """Health needs no key."""
+        if (health := await self._health(request.service)).status == Health.SERVICE_UNKNOWN:
+            grpc_context.set_code(StatusCode.NOT_FOUND)
+            grpc_context.set_details(f"There is no such service. Ask for {SERVICE}, or for none.")
+        return health
+
+    async def Watch(self, request: health_pb2.HealthCheckRequest) -> AsyncIterator[Health]:
+        told = None
+        while True:
+            if (health := await self._health(request.service)) != told:
+                yield (told := health)
+            await asyncio.sleep(WATCH_SECONDS)
+
+    @property
+    def _limits(self) -> LimitSettings:
+        return self.gateway.model.settings.limits
+
+    async def _health(self, service: str) -> Health:
+        if service not in ("", SERVICE):
+            return Health(status=Health.SERVICE_UNKNOWN)
+        return Health(status=Health.NOT_SERVING if await self.gateway.problems() else Health.SERVING)
+
+    async def _pieces(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
+        reply, batches = await self.gateway.generate(translation.generation(request, self._limits))
+        async with aclosing(batches):
+            async for batch in batches:
+                yield pb.GenerateResponse(choices=[translation.choice(reply.read(event)) for event in batch])
+        usage = pb.Usage(prompt_tokens=reply.prompt_tokens, completion_tokens=reply.completion_tokens)
+        usage.cached_tokens = reply.cached_tokens
+        yield pb.GenerateResponse(usage=usage)
+
+    @contextmanager
+    def _guarded(self, request: Message, context: RayServegRPCContext) -> Iterator[None]:
+        try:
+            self.gateway.key.check(dict(context.invocation_metadata()).get("authorization", ""))
+            check_size(size := request.ByteSize(), self._limits)
+            request.DiscardUnknownFields()
+            if request.ByteSize() != size:
+                raise InvalidRequest("The request has a field that this server doesn't know. Leave it out, or upgrade.")
+            yield
+        except Exception as error:
+            refusal = Refusal.of(error)
+            context.set_code(CODE_OF_STATUS.get(refusal.status, StatusCode.INTERNAL))
+            context.set_details(refusal.message)
+            raise Refused(refusal.code) from None

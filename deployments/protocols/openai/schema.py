@@ -1,0 +1,268 @@
+"""The bodies that the HTTP routes accept."""
+
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    ValidationError,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+
+from kvferry.deployments.processing.model import ServedModel
+from kvferry.deployments.processing.request import Conversation, InferenceRequest, MessageRole, Prompt, sampling_params
+from kvferry.deployments.protocols.openai.tools import ToolCall, ToolFields
+from kvferry.engine.errors import InvalidRequest, suggestion
+from kvferry.engine.params import SamplingParams, StructuredOutputsParams
+
+RESERVED_VARIABLES = {"self", "chat_template", "conversation", "messages", "tokenize", "return_dict", "tools"}
+# Stopping at the first bad item matters: an error for each of a million would take seconds.
+FAIL_FAST = Field(fail_fast=True)
+TokenIds = Annotated[list[StrictInt], FAIL_FAST]
+Strings = Annotated[list[str], FAIL_FAST]
+
+
+def _check_prompts(given: Any, validate: Any) -> Any:
+    try:
+        prompt = validate(given)
+    except ValidationError:
+        raise ValueError("It must be a string, a list of token ids, or a list of either") from None
+    if not all(_as_several(prompt)):
+        raise ValueError("It is empty. Give some text, or at least one token")
+    return prompt
+
+
+def _as_several(prompt: Any) -> list[Any]:
+    return prompt if prompt and isinstance(prompt, list) and not isinstance(prompt[0], int) else [prompt]
+
+
+Prompts = Annotated[str | Strings | TokenIds | Annotated[list[TokenIds], FAIL_FAST], WrapValidator(_check_prompts)]
+
+
+class Body(BaseModel):
+    """A null field counts as absent. A field that we don't know is refused: it might be meant to change the result."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    # Fields that never change a result, and fields that don't at these values.
+    ignored: ClassVar[frozenset[str]] = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+    )
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
+        "best_of": (1,),
+        "suffix": ("",),
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        **dict.fromkeys(("audio", "moderation", "reasoning_effort", "web_search_options"), ()),
+    }
+    remedies: ClassVar[dict[str, str]] = {
+        "functions": "Use tools.",
+        "function_call": "Use tool_choice.",
+        "reasoning_effort": "If the model's template reads it, send it in chat_template_kwargs.",
+    }
+
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("The body must be a JSON object")
+        kept: dict[str, Any] = {}
+        for key, value in given.items():
+            if key in cls.model_fields:
+                kept |= {} if value is None else {key: value}
+            elif value is not None and key not in cls.ignored and value not in cls.neutral.get(key, ()):
+                known = cls.remedies.get(key, "Leave it out.")
+                remedy = known if key in cls.neutral else suggestion(key[:100], cls.model_fields)
+                raise InvalidRequest(
+                    f"The field '{key[:100]}' is not supported. {remedy}", key[:100], "unsupported_parameter"
+                )
+        return kept
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = False
+    continuous_usage_stats: bool | None = False
+
+
+class NamedSchema(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    name: str | None = None
+    description: str | None = None
+    definition: dict[str, Any] = Field(default={"type": "object"}, alias="schema")
+    strict: bool | None = Field(default=None, description="Either way, the reply follows the schema.")
+
+    @model_validator(mode="after")
+    def _schema_is_not_misplaced(self) -> Self:
+        if self.model_extra and "definition" not in self.model_fields_set:
+            raise ValueError(f"It has '{min(self.model_extra)[:100]}' but no 'schema'. Put the schema under that key")
+        return self
+
+
+class ResponseFormat(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _schema_goes_with_its_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('Write it as {"type": "json_schema", "json_schema": {"name": ..., "schema": {...}}}')
+        return self
+
+
+class GenerationBody(Body):
+    """`SamplingParams` has the defaults and the bounds."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: Annotated[dict[int, float], FAIL_FAST] | None = None
+    min_tokens: int | None = None
+    max_tokens: int | None = None
+    stop: str | Strings | None = None
+    stop_token_ids: TokenIds | None = None
+    include_stop_str_in_output: bool | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputsParams | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache_salt: str | None = Field(
+        default=None, description="Requests share cached prefixes only with those of the same salt."
+    )
+
+    def constraint(self) -> tuple[str, StructuredOutputsParams | None]:
+        """The field that holds it, and the constraint."""
+        asked = self.response_format
+        if asked.type == "text":
+            return "structured_outputs", self.structured_outputs
+        if self.structured_outputs:
+            raise InvalidRequest("Give response_format or structured_outputs, not both.", "response_format")
+        schema = asked.json_schema.definition if asked.json_schema else {"type": "object"}
+        return "response_format", StructuredOutputsParams(json=schema)
+
+    def _request(self, prompts: list[Prompt], logprobs: int | None, echo: bool = False) -> InferenceRequest:
+        shared = GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys() & self.model_fields_set
+        given = {name: value for name in shared if (value := getattr(self, name)) is not None}
+        field, given["structured_outputs"] = self.constraint()
+        given |= {"logprobs": logprobs, "prompt_logprobs": logprobs if echo else None}
+        params = sampling_params(given, chat=isinstance(prompts[0], Conversation))
+        return InferenceRequest(
+            prompts, params, self.model, cache_salt=self.cache_salt, echo=echo, constraint_field=field
+        )
+
+
+class CompletionBody(GenerationBody):
+    prompt: Prompts
+    echo: bool = False
+    logprobs: int | None = Field(default=None, ge=0)
+    add_special_tokens: bool = True
+
+    def request(self, _: ServedModel) -> InferenceRequest:
+        request = self._request(_as_several(self.prompt), self.logprobs, self.echo)
+        return replace(request, add_special_tokens=self.add_special_tokens)
+
+
+class ChatMessage(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    role: MessageRole
+    content: str | Annotated[list[dict[str, Any]], FAIL_FAST] | None = None
+    tool_calls: Annotated[list[ToolCall], FAIL_FAST] | None = None
+
+
+class ConversationFields(ToolFields):
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _only_variables(cls, given: dict[str, Any]) -> dict[str, Any]:
+        if reserved := given.keys() & RESERVED_VARIABLES:
+            raise ValueError(f"'{min(reserved)}' is not a template variable. Leave it out")
+        return given
+
+    def conversation(self, messages: list[ChatMessage]) -> Conversation:
+        options = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+        if self.tools:
+            options["tools"] = [
+                tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in self.tools
+            ]
+        return Conversation(
+            [message.model_dump(exclude_none=True) for message in messages], self.chat_template_kwargs | options
+        )
+
+
+class ChatBody(GenerationBody, ConversationFields):
+    messages: Annotated[list[ChatMessage], Field(min_length=1, fail_fast=True)]
+    max_completion_tokens: int | None = Field(default=None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(default=0, ge=0)
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise InvalidRequest("top_logprobs needs logprobs. Set logprobs to true.", "top_logprobs")
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        return self
+
+    def is_constrained(self) -> bool:
+        return self.constraint()[1] is not None
+
+    def request(self, _: ServedModel) -> InferenceRequest:
+        request = self._request([self.conversation(self.messages)], self.top_logprobs if self.logprobs else None)
+        use = self.tool_use()
+        field = "tools" if use else request.constraint_field
+        return replace(request, tool_names=self.callable_names(), tool_use=use, constraint_field=field)
+
+
+class EmbeddingBody(Body):
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    add_special_tokens: bool = True
+    cache_salt: str | None = None
+
+    def request(self, model: ServedModel) -> InferenceRequest:
+        if self.dimensions not in (None, model.embedding_size):
+            message = f"This model's embeddings have {model.embedding_size} dimensions, and can't be cut. Leave it out."
+            raise InvalidRequest(message, "dimensions")
+        request = InferenceRequest(_as_several(self.input), model=self.model, cache_salt=self.cache_salt, embed=True)
+        return replace(request, add_special_tokens=self.add_special_tokens)
+
+
+class TokenizeBody(Body, ConversationFields):
+    prompt: str | None = None
+    messages: Annotated[list[ChatMessage], FAIL_FAST] | None = None
+    add_special_tokens: bool = True
+
+    @model_validator(mode="after")
+    def _one_input(self) -> Self:
+        if (self.prompt is None) == (self.messages is None):
+            raise InvalidRequest("Give either prompt or messages.", "prompt")
+        return self
+
+
+class DetokenizeBody(Body):
+    tokens: TokenIds

@@ -1,0 +1,188 @@
+"""Writes a reply's deltas as OpenAI's objects, whole or in chunks."""
+
+import base64
+import math
+import random
+import string
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from functools import partial
+from typing import Any, NamedTuple
+
+from kvferry.deployments.processing.reply import Delta, Echo, Reply
+from kvferry.deployments.protocols.openai.schema import Body, ChatBody, EmbeddingBody
+from kvferry.engine.outputs import floats
+from kvferry.engine.request import TokenEvent, TokenLogprobs
+
+Json = dict[str, Any]
+LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Scored(NamedTuple):
+    """A token in a completion's logprobs."""
+
+    token: str
+    logprob: float | None
+    top: Json | None
+    offset: int
+
+
+class EmbeddingWriter:
+    def __init__(self, reply: Reply, as_base64: bool) -> None:
+        self.reply, self._as_base64 = reply, as_base64
+        self._vectors: dict[int, str | list[float]] = {}
+
+    def collect(self, delta: Delta) -> None:
+        raw = delta.event.embedding
+        assert raw
+        self._vectors[delta.choice] = base64.b64encode(raw).decode() if self._as_base64 else floats(raw)
+
+    def whole(self) -> Json:
+        data = [{"object": "embedding", "index": n, "embedding": each} for n, each in sorted(self._vectors.items())]
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), self.reply.prompt_tokens)
+        return {"object": "list", "model": self.reply.model, "data": data, "usage": usage}
+
+
+class ChoiceWriter(ABC):
+    """The unstreamed reply is the streamed pieces joined, so the two can't differ."""
+
+    id_prefix: str
+    kind: str
+    chunk_kind: str
+
+    def __init__(self, reply: Reply) -> None:
+        self.reply = reply
+        self._head = {"id": f"{self.id_prefix}-{reply.name}", "created": int(time.time()), "model": reply.model}
+        self._pieces: dict[int, list[Json]] = {}
+
+    def piece(self, delta: Delta) -> Json:
+        """One delta as a streamed choice."""
+        ending = {"stop_reason": delta.event.stop_reason} if delta.finish_reason else {}
+        return {"index": delta.choice, "finish_reason": delta.finish_reason, **ending, **self._content(delta)}
+
+    def chunk(self, choices: list[Json], **more: Any) -> Json:
+        return {**self._head, "object": self.chunk_kind, "choices": choices, **more}
+
+    def collect(self, delta: Delta) -> None:
+        self._pieces.setdefault(delta.choice, []).append(self.piece(delta))
+
+    def whole(self) -> Json:
+        choices = []
+        for index, pieces in sorted(self._pieces.items()):
+            scored = [piece["logprobs"] for piece in pieces if piece["logprobs"]]
+            logprobs = {key: [item for each in scored for item in each[key]] for key in scored[0]} if scored else None
+            ending = {key: pieces[-1][key] for key in ("finish_reason", "stop_reason")}
+            choices.append({"index": index, **self._join(pieces), "logprobs": logprobs, **ending})
+        return {**self._head, "object": self.kind, "choices": choices, "usage": self.usage()}
+
+    def usage(self) -> Json:
+        reply = self.reply
+        return {
+            "prompt_tokens": reply.prompt_tokens,
+            "completion_tokens": reply.completion_tokens,
+            "total_tokens": reply.prompt_tokens + reply.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
+        }
+
+    @abstractmethod
+    def _content(self, delta: Delta) -> Json: ...
+
+    @abstractmethod
+    def _join(self, pieces: list[Json]) -> Json: ...
+
+
+class CompletionWriter(ChoiceWriter):
+    id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, reply: Reply) -> None:
+        super().__init__(reply)
+        self._sent: Counter[int] = Counter()  # characters, by choice
+        self._held: dict[int, list[Scored]] = {}
+
+    def _content(self, delta: Delta) -> Json:
+        index, event, echoes = delta.choice, delta.event, self.reply.echoes
+        echo = echoes[index // self.reply.params.n] if echoes else Echo("", b"", [])
+        leads = bool(echoes) and event.index == 0
+        text = echo.text + delta.text if leads else delta.text
+        if self.reply.params.logprobs is None:
+            return {"text": text, "logprobs": None}
+        scored = self._held.pop(index, [])
+        if leads:  # nothing predicts the first token
+            scored.append(Scored(_spelled(echo.first_token), None, None, 0))
+            scored += map(partial(_scored, event), event.prompt_logprobs or (), echo.offsets[1:])
+        scored += map(partial(_scored, event), event.logprobs, (len(echo.text) + offset for offset in event.offsets))
+        self._sent[index] += len(text)
+        sent = self._sent[index]
+        if not event.finish_reason:  # a token waits with its text, which a stop string may yet remove
+            self._held[index] = [each for each in scored if each.offset > sent]
+            scored = [each for each in scored if each.offset <= sent]
+        logprobs = {
+            "tokens": [each.token for each in scored],
+            "token_logprobs": [each.logprob for each in scored],
+            "top_logprobs": [each.top for each in scored],
+            "text_offset": [min(each.offset, sent) for each in scored],
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _join(self, pieces: list[Json]) -> Json:
+        return {"text": "".join(piece["text"] for piece in pieces)}
+
+
+class ChatWriter(ChoiceWriter):
+    id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _content(self, delta: Delta) -> Json:
+        event = delta.event
+
+        def entry(token: int, logprob: float) -> Json:
+            spelling = event.spellings[token]
+            return {"token": _spelled(spelling), "logprob": _finite(logprob), "bytes": list(spelling)}
+
+        def position(each: TokenLogprobs) -> Json:
+            return entry(each.token, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top]}
+
+        message: Json = {"role": "assistant", "content": delta.text} if event.index == 0 else {"content": delta.text}
+        for number, call in delta.calls.items():
+            written = {"index": number, "id": _call_id(), "type": "function", "function": call._asdict()}
+            message.setdefault("tool_calls", []).append(written)
+        logprobs = {"content": list(map(position, event.logprobs))} if event.logprobs else None
+        return {"delta": message, "logprobs": logprobs}
+
+    def _join(self, pieces: list[Json]) -> Json:
+        content = "".join(piece["delta"]["content"] for piece in pieces)
+        streamed = [call for piece in pieces for call in piece["delta"].get("tool_calls", ())]
+        calls = [{key: call[key] for key in ("id", "type", "function")} for call in streamed]
+        return {
+            "message": {"role": "assistant"}
+            | ({"content": content or None, "tool_calls": calls} if calls else {"content": content})
+        }
+
+
+def writer_for(body: Body, reply: Reply) -> EmbeddingWriter | ChoiceWriter:
+    if isinstance(body, EmbeddingBody):
+        return EmbeddingWriter(reply, body.encoding_format == "base64")
+    return ChatWriter(reply) if isinstance(body, ChatBody) else CompletionWriter(reply)
+
+
+def _call_id() -> str:
+    """Mistral's templates accept only nine letters and digits."""
+    return "".join(random.choices(string.ascii_letters + string.digits, k=9))
+
+
+def _spelled(token: bytes) -> str:
+    """Part of a character is written as OpenAI does, so that different tokens stay different keys."""
+    try:
+        return token.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token)
+
+
+def _scored(event: TokenEvent, position: TokenLogprobs, offset: int) -> Scored:
+    pairs = (*position.top, (position.token, position.logprob))
+    top = {_spelled(event.spellings[token]): _finite(logprob) for token, logprob in pairs}
+    return Scored(_spelled(event.spellings[position.token]), _finite(position.logprob), top, offset)
+
+
+def _finite(logprob: float) -> float:
+    return max(logprob, LOWEST_LOGPROB) if not math.isnan(logprob) else LOWEST_LOGPROB

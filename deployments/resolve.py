@@ -1,0 +1,59 @@
+"""Settles an application's settings into a resolved config for each pool."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from kvferry.cluster.config import AppSettings
+from kvferry.deployments.processing.model import ServedModel
+from kvferry.engine.errors import ConfigError
+from kvferry.engine.execution.sizing import size_cache
+from kvferry.engine.loading.embedding import read_embedding_config
+from kvferry.engine.loading.resolved import ResolvedConfig
+from kvferry.engine.loading.source import ModelSource
+from kvferry.engine.text.tokenizer import Tokenizer
+from kvferry.engine.text.tools import FORMATS, format_of
+from kvferry.kernels.platform import Platform
+
+UNLIMITED = 1 << 60
+
+
+def anchored(settings: AppSettings) -> AppSettings:
+    """With absolute paths: a replica has another working folder, and may have another home."""
+
+    def absolute(path: str) -> str:
+        return str(Path(path).expanduser().absolute())
+
+    model = absolute(settings.model) if ModelSource(settings.model).is_folder else settings.model
+    folder = settings.cache.disk_dir
+    cache = settings.cache.model_copy(update={"disk_dir": folder and absolute(folder)})
+    return settings.model_copy(update={"model": model, "cache": cache})
+
+
+def describe_model(settings: AppSettings, resolved: ResolvedConfig, tokenizer: Tokenizer, context: int) -> ServedModel:
+    spec = resolved.spec
+    limits, embedding = resolved.limits(context, tokenizer.eos_ids), read_embedding_config(resolved.source)
+    tool_format = format_of(tokenizer.template) if settings.tool_call_format == "auto" else settings.tool_call_format
+    markers = {token: text for token, text in tokenizer.special_tokens.items() if text in FORMATS[tool_format].markers}
+    return ServedModel(settings, resolved.source, limits, spec.output_size, embedding, tool_format, markers)
+
+
+def resolve_pools(settings: AppSettings, platforms: Mapping[str, Platform]) -> dict[str, ResolvedConfig]:
+    """All get one revision and one `max_model_len`, so that a stream can move between any two."""
+    configs, contexts = {}, []
+    for name, pool in settings.pools.items():
+        try:
+            resolved = ResolvedConfig.of(
+                settings.model, pool.engine.model_copy(update={"device": platforms[name].name})
+            )
+            # A GPU's memory is known only to its replica, which refuses to start if the context doesn't fit.
+            kv_bytes = resolved.platform.default_kv_bytes if resolved.platform.in_host_memory else UNLIMITED
+            contexts.append(size_cache(resolved, kv_bytes)[1])
+        except ConfigError as error:
+            raise ConfigError(f"Pool '{name}': {error}" if len(settings.pools) > 1 else str(error)) from None
+        configs[name] = resolved
+    source = next(iter(configs.values())).source
+    return {
+        name: replace(each, source=source, settings=each.settings.model_copy(update={"max_model_len": min(contexts)}))
+        for name, each in configs.items()
+    }

@@ -1,0 +1,31 @@
+"""The steps that need the most memory. A GPU runs them before its cache is sized, which also compiles its kernels."""
+
+from array import array
+
+from kvferry.engine.cache.layout import CacheLayout
+from kvferry.engine.params import SamplingParams
+from kvferry.engine.plan import Chunk, Plan, SamplingMetadata, Score
+
+SHORT = 64  # tokens of the sequences beside the longest
+LOGPROBS = 20
+
+
+def profile_plans(layout: CacheLayout, context: int, max_num_seqs: int, head_rows: int) -> list[Plan]:
+    """Prefill at the end of the context, decode of a full batch, and both at once. They use block 0 alone."""
+    params = SamplingParams(top_k=50, top_p=0.9, logprobs=LOGPROBS, seed=0)
+
+    def chunk(end: int, rows: int) -> Chunk:
+        return Chunk(end - rows, [0] * rows, [array("i", [0] * layout.blocks_for(end)) for _ in layout.groups])
+
+    def samplings(rows: range) -> list[SamplingMetadata]:
+        return [SamplingMetadata(row, params, 0, 0, frozenset(), []) for row in rows]
+
+    rows, sequences = min(layout.chunk, context), min(layout.chunk, max_num_seqs)
+    wholes = [chunk(context, min(rows, layout.chunk - start)) for start in range(0, layout.chunk, rows)][:sequences]
+    scores = [Score(row, 0, LOGPROBS) for row in range(rows - 1)]
+    shorts = [chunk(min(context, SHORT), 1)] * (sequences - 1)
+    return [
+        Plan([], wholes, samplings(range(max(0, rows - head_rows), rows)), scores),
+        Plan([], [*shorts, chunk(context, min(rows, layout.chunk - len(shorts)))], samplings(range(sequences))),
+        Plan([], [*shorts, chunk(context, 1)], samplings(range(sequences))),
+    ]

@@ -1,0 +1,225 @@
+"""A replica's side of the cache: the blocks leased to it, and what it has yet to tell the manager."""
+
+from array import array
+from collections.abc import Iterable
+
+from kvferry.engine.cache.layout import HOLE, CacheLayout
+from kvferry.engine.cache.messages import (
+    Admission,
+    Advanced,
+    Ask,
+    Change,
+    Copy,
+    Drew,
+    Fetched,
+    Filled,
+    Forked,
+    Grant,
+    HandedOff,
+    Handoff,
+    Home,
+    Preempted,
+    Released,
+    Report,
+    Snapshot,
+)
+from kvferry.engine.sequence import BlockTables, Sequence, Status
+
+LOOKAHEAD = 32  # tokens that each sequence can generate without hearing from the manager
+PATIENCE = 16  # steps that a change may wait for a report with a better reason
+
+
+class Lease:
+    def __init__(self, replica: str, layout: CacheLayout, home: Home) -> None:
+        self.replica, self.layout, self.home = replica, layout, home
+        self.epoch = 0
+        self.seconds_per_token = 0.0
+        self.leaving = False
+        self.spare: list[int] = []
+        self.copies: list[Copy] = []  # for the next step
+        self.granted = 0  # the last grant that ordered copies
+        self.in_flight = False
+        self._number = 0
+        self._manager_epoch: int | None = None
+        self._changes: list[Change] = []
+        self._copied = 0
+        self._steps = 0  # since the last report
+        # Asking again is pointless until something is freed or, for a deferred ask, filled.
+        self._freed = self._filled = False
+        self._short = self._exhausted = self._deferred = False  # from the last grant
+        self._urgent = False  # another replica waits for the next report
+        self._refused: set[int] = set()
+        self._wanted = 0
+
+    @property
+    def exhausted(self) -> bool:
+        """Whether only a preemption can bring more blocks."""
+        return self._exhausted and not self._freed and not self.in_flight
+
+    def settle(self, sequence: Sequence, admission: Admission) -> None:
+        """Take a waiting sequence's new tables, and order the import of what it has fetched."""
+        tables, groups = sequence.tables, range(len(admission.tables))
+        tables.groups = [array("i", table) for table in admission.tables]
+        tables.published, tables.shares_last = admission.cached // self.layout.block_size, False
+        sequence.computed = sequence.planned = admission.computed
+        received, sequence.received, sequence.handoff = sequence.received, None, None
+        if received and admission.imports:
+            for group, place in admission.imports:
+                self.copies.append(Copy("import", 0, admission.tables[group][place], received.blocks[group, place]))
+            firsts = (self.layout.units(group, 0, received.end).start for group in groups)
+            tables.whole_from = tuple(-(-first // self.layout.units_per_block) for first in firsts)
+        tables.whole_from = tables.whole_from or tuple(0 for _ in groups)
+
+    def extend(self, sequence: Sequence, tokens: int) -> int:
+        """Make room for the sequence's first `tokens` tokens, or as many as the lease allows. Returns how many."""
+        tables, size = sequence.tables.groups, self.layout.block_size
+        if sequence.tables.shares_last:
+            if len(self.spare) < len(tables):
+                return 0
+            for group, table in enumerate(tables):
+                shared = table.pop()
+                self.copies.append(Copy("copy", shared, self._draw(sequence, group)))
+            sequence.tables.shares_last = False
+        while (blocks := min(map(len, tables))) * size < tokens:
+            short = [group for group, table in enumerate(tables) if len(table) == blocks]
+            if len(self.spare) < len(short):
+                return blocks * size
+            for group in short:
+                self._draw(sequence, group)
+        return tokens
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Commit tokens: publish the blocks that are full, then let go of those behind a window."""
+        layout, before, sequence.computed = self.layout, sequence.computed, computed
+        full = computed // layout.block_size
+        if sequence.keys and full > sequence.tables.published:
+            keys = sequence.keys.between(
+                sequence.tokens, sequence.tables.published * layout.block_size, full * layout.block_size
+            )
+            self._changes.append(Filled(sequence.id, sequence.tables.published, keys, sequence.tables.whole_from))
+            sequence.tables.published, self._filled = full, True
+        dropped = False
+        for group, table in enumerate(sequence.tables.groups):
+            for place in range(layout.first_live(group, before), layout.first_live(group, computed)):
+                table[place], dropped = HOLE, True
+        if dropped:
+            self._let_go(Advanced(sequence.id, computed))
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        groups, partial = [table[:] for table in parent.tables.groups], parent.computed % self.layout.block_size != 0
+        child.tables = BlockTables(groups, parent.tables.published, parent.tables.whole_from, shares_last=partial)
+        child.computed = child.planned = parent.computed
+        self._changes.append(Forked(parent.id, child.id))
+
+    def preempt(self, sequence: Sequence) -> None:
+        self._let_go(Preempted(sequence.id, sequence.computed))
+
+    def hand_off(self, sequence: Sequence) -> Handoff | None:
+        """Keep its blocks for another replica, until `release`. None if the manager is out of touch."""
+        if self._manager_epoch is None:
+            return None
+        self._changes.append(HandedOff(sequence.id))
+        self._urgent = True
+        return Handoff(self.replica, self.epoch, self._number + 1, sequence.id, sequence.computed)
+
+    def release(self, sequence: Sequence) -> None:
+        self._let_go(Released(sequence.id))
+
+    def fetched(self, sequence: Sequence, bytes_per_second: float) -> None:
+        self._let_go(Fetched(sequence.id, bytes_per_second))
+
+    def stepped(self, granted: int) -> None:
+        """A step has run, and with it the copies of the grants up to this one."""
+        self._steps += 1
+        if granted > self._copied:
+            self._copied, self._freed = granted, True
+
+    def report(self, running: Iterable[Sequence], waiting: list[Sequence], now: bool = False) -> Report | None:
+        """The next report, if one is worth its round trip and none is in flight."""
+        if self.in_flight:
+            return None
+        running = list(running)
+        needed = sum(map(self._blocks_ahead, running))
+        low = 0 < needed >= 2 * len(self.spare) and (self._freed or not self._short)
+        retry = self._freed or (self._deferred and (self._filled or self._steps >= PATIENCE))
+        candidates = waiting if self._deferred else waiting[:1]  # only a deferred ask may be overtaken
+        ask = any(retry or sequence.id not in self._refused for sequence in candidates)
+        tidy = (self._changes or self._freed) and (not running or self._steps >= PATIENCE)
+        if not (now or self._urgent or low or ask or tidy or self._manager_epoch is None):
+            return None
+
+        snapshot = None
+        if self._manager_epoch is None:
+            self.epoch += 1
+            self._changes = []
+            tables = {sequence.id: [list(table) for table in sequence.tables.groups] for sequence in running}
+            snapshot = Snapshot(self.layout, self.home, tables, list(self.spare))
+            for sequence in running:
+                sequence.tables.published = 0
+        returned, self.spare = self.spare[needed:], self.spare[:needed]
+        changes, self._changes = self._changes, []
+        self._number += 1
+        self._wanted, self._refused = needed - len(self.spare), {sequence.id for sequence in waiting}
+        self._steps, self._freed, self._filled, self.in_flight = 0, False, False, True
+        self._urgent = False
+        return Report(
+            replica=self.replica,
+            epoch=self.epoch,
+            manager_epoch=self._manager_epoch,
+            number=self._number,
+            snapshot=snapshot,
+            changes=changes,
+            copied_through=self._copied,
+            returned=returned,
+            wanted=self._wanted,
+            asks=[self._ask(sequence) for sequence in waiting],
+            seconds_per_token=self.seconds_per_token,
+            leaving=self.leaving,
+        )
+
+    def lose_touch(self) -> None:
+        """The report in flight will get no answer. The next one opens a new epoch."""
+        self.in_flight, self._manager_epoch = False, None
+
+    def accept(self, grant: Grant) -> bool:
+        """Take the answer to the report in flight. False if the grant is stale."""
+        if not self.in_flight or (grant.epoch, grant.number) != (self.epoch, self._number):
+            return False
+        self.in_flight, self._manager_epoch = False, grant.manager_epoch
+        self.spare += grant.leased
+        self.copies += grant.copies
+        if grant.copies:
+            self.granted = grant.number
+        self._short, self._exhausted, self._deferred = len(grant.leased) < self._wanted, grant.exhausted, grant.deferred
+        self._refused -= {admission.sequence for admission in grant.admissions}
+        return True
+
+    def _draw(self, sequence: Sequence, group: int) -> int:
+        table, block = sequence.tables.groups[group], self.spare.pop(0)
+        self._changes.append(Drew(sequence.id, group, len(table), block))
+        table.append(block)
+        return block
+
+    def _let_go(self, change: Change) -> None:
+        self._changes.append(change)
+        self._freed = True
+
+    def _blocks_ahead(self, sequence: Sequence) -> int:
+        reach = min(len(sequence.tokens), sequence.planned + 2 * self.layout.chunk) + LOOKAHEAD
+        blocks = self.layout.blocks_for(min(reach, sequence.final_length))
+        return sum(max(0, blocks - len(table)) + sequence.tables.shares_last for table in sequence.tables.groups)
+
+    def _ask(self, sequence: Sequence) -> Ask:
+        return Ask(
+            sequence=sequence.id,
+            tokens=len(sequence.tokens),
+            keys=sequence.keys.between(sequence.tokens, 0, sequence.reusable) if sequence.keys else [],
+            purpose="warm"
+            if sequence.request.prefetch
+            else "resume"
+            if sequence.generated or sequence.computed
+            else "new",
+            may_fetch=sequence.status is Status.WAITING,
+            received=sequence.received and (sequence.received.start, sequence.received.end),
+            handoff=sequence.handoff,
+        )

@@ -1,0 +1,127 @@
+"""Reads slices of a checkpoint's tensors without keeping the files in memory."""
+
+import json
+import math
+import os
+import pickle
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kvferry.engine.errors import ConfigError
+from kvferry.engine.loading.tensors import StoredTensors
+
+DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+REMAP_BYTES = 32 << 20
+COMPARED_AT_ONCE = 1 << 20  # weights
+LFS_POINTER = b"version https://git-lfs"
+
+
+class WeightFile(Protocol):
+    shapes: dict[str, tuple[int, ...]]
+
+    def read(self, name: str, rows: range, columns: range | None) -> Tensor: ...
+
+
+class SafetensorsFile:
+    """Read with `preadv`: the safetensors library maps the file, and its pages would count as ours."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        size = path.stat().st_size
+        try:
+            with path.open("rb") as file:
+                self._start = 8 + int.from_bytes(file.read(8), "little")
+                self._entries = json.loads(file.read(min(self._start, size, 100 << 20) - 8))
+            self._entries.pop("__metadata__", None)
+            self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
+            needed = self._start + max((entry["data_offsets"][1] for entry in self._entries.values()), default=0)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise _damaged(path, "its header is unreadable") from None
+        if size < needed:
+            raise _damaged(path, f"it has {size:,} of its {needed:,} bytes")
+
+    def read(self, name: str, rows: range, columns: range | None) -> Tensor:
+        entry, shape = self._entries[name], self.shapes[name]
+        if entry["dtype"] not in DTYPES:
+            raise _quantized(name, entry["dtype"])
+        dtype, width = DTYPES[entry["dtype"]], math.prod(shape[1:])
+        columns = columns or range(width)
+        result = torch.empty(len(rows), len(columns), dtype=dtype)
+        # Whole rows lie together in the file. Parts of rows take a read each.
+        runs = result.view(torch.uint8).numpy().reshape(1 if len(columns) == width else len(rows), -1)
+        with self._path.open("rb", buffering=0) as file:
+            for row, run in zip(rows, runs, strict=False):
+                offset = self._start + entry["data_offsets"][0] + (row * width + columns.start) * dtype.itemsize
+                if os.preadv(file.fileno(), [run.data], offset) < len(run):
+                    raise _damaged(self._path, f"{name} is cut short")
+        return result if len(shape) > 1 else result[:, 0]
+
+
+class PickledFile:
+    """A `.bin`, opened for its weights only: none of its code runs."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._mappable = path, zipfile.is_zipfile(path)  # the oldest format is read whole
+        self._open()
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+
+    def read(self, name: str, rows: range, columns: range | None) -> Tensor:
+        if self._mappable and self._touched > REMAP_BYTES:  # a new mapping lets go of the pages read so far
+            self._open()
+        part = self._tensors[name][rows.start : rows.stop]
+        if part.dtype not in DTYPES.values():
+            raise _quantized(name, str(part.dtype))
+        self._touched += part.nbytes
+        return (part[:, columns.start : columns.stop] if columns else part).clone()
+
+    def _open(self) -> None:
+        try:
+            loaded = torch.load(self._path, map_location="cpu", weights_only=True, mmap=self._mappable)
+            self._tensors = {name: value for name, value in loaded.items() if isinstance(value, Tensor)}
+        except pickle.UnpicklingError:
+            raise ConfigError(
+                f"{self._path} is damaged, or holds code besides weights, which kvferry never runs. "
+                "Download it again, or use the model's safetensors files."
+            ) from None
+        except (RuntimeError, OSError, EOFError, AttributeError, IndexError):
+            raise _damaged(self._path, "torch can't read it") from None
+        self._touched = 0
+
+
+class Checkpoint:
+    """Its tensors go by the model's names for them, whatever prefix the files give them."""
+
+    def __init__(self, paths: Sequence[Path], prefix: str) -> None:
+        self._files: dict[str, WeightFile] = {name: file for file in map(_open, paths) for name in file.shapes}
+        self.tensors = StoredTensors({name: file.shapes[name] for name, file in self._files.items()}, prefix)
+
+    def read(self, name: str, rows: range, columns: range | None = None) -> Tensor:
+        stored = self.tensors.spelling(name) or name
+        return self._files[stored].read(stored, rows, columns)
+
+    def are_equal(self, first: str, second: str) -> bool:
+        """Whether two matrices of one shape hold the same values."""
+        height, width = self.tensors.shape(first) or ()
+        step = max(1, COMPARED_AT_ONCE // width)
+        slices = (range(height)[start : start + step] for start in range(0, height, step))
+        return all(torch.equal(self.read(first, rows).float(), self.read(second, rows).float()) for rows in slices)
+
+
+def _open(path: Path) -> WeightFile:
+    with path.open("rb") as file:
+        if file.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
+    return SafetensorsFile(path) if path.suffix == ".safetensors" else PickledFile(path)
+
+
+def _quantized(name: str, dtype: str) -> ConfigError:
+    return ConfigError(f"{name} is stored as {dtype}. Use a checkpoint that isn't quantized.")
+
+
+def _damaged(path: Path, reason: str) -> ConfigError:
+    return ConfigError(f"{path} is damaged or incomplete: {reason}. Delete it and download it again.")

@@ -1,0 +1,122 @@
+"""Reads config.json as transformers does, and refuses what it asks for that no family here does."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from kvferry.engine.errors import ConfigError
+from kvferry.engine.loading.source import NO_CONFIG, ModelSource, read_json
+from kvferry.engine.models.families import FAMILIES
+from kvferry.engine.models.spec import ModelSpec
+
+LAYER_TYPES = ("full_attention", "sliding_attention")
+QUANTIZED = "so it is quantized. Use its bfloat16, float16 or float32 original"
+# Keys that change the result in any family, with what follows if one is set.
+UNSUPPORTED = {
+    "quantization_config": QUANTIZED,
+    "compression_config": QUANTIZED,
+    "quantization": QUANTIZED,
+    "per_layer_config": "and kvferry's layers share one config. Use another model",
+    "attention_chunk_size": "and kvferry has no chunked attention. Use another model",
+    "kv_sharing_modes": "and each of kvferry's layers has its own KV. Use another model",
+    "configuration_files": "which names other config files. Save the model again with transformers",
+}
+# Keys outside the config classes that are read elsewhere, or that say nothing of the computation.
+HARMLESS = {
+    *("model_type", "auto_map", "head_dim", "is_causal", "sliding_window_pattern", "transformers_weights"),
+    *("original_max_position_embeddings", "gradient_checkpointing", "task_specific_params", "cache_implementation"),
+    *("n_ctx", "prefix", "activation_dropout", "is_llama_config", "transformers.js_config", "unsloth_version"),
+}
+# Gemma's configs repeat some keys under a name that nothing reads.
+REPEATS = {"hidden_act": "hidden_activation", "sliding_window_size": "sliding_window"}
+
+logger = logging.getLogger(__name__)
+
+
+def read_config(source: ModelSource) -> Any:
+    from transformers import AutoConfig  # ranks get a resolved config, and need not import it
+
+    model, folder, names = source.model, source.folder(), source.names()
+    if "config.json" not in names:
+        raise ConfigError(NO_CONFIG.format(model))
+    if "adapter_config.json" in names and names & {"adapter_model.safetensors", "adapter_model.bin"}:
+        raise ConfigError(
+            f"'{model}' holds a LoRA adapter beside its weights, and kvferry applies none. Merge it into the weights "
+            "or, if that is done, use a copy without adapter_config.json."
+        )
+    raw = read_json(folder / "config.json")
+    _check_keys(model, raw)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if getattr(config, "rope_parameters", None):
+            # transformers does this again as it builds a model, and only then do some top-level keys take effect.
+            config.standardize_rope_params()
+    except Exception as error:  # its validators raise errors of many types
+        cause = f" ({error.__context__})" if isinstance(error, OSError) and error.__context__ else ""
+        raise ConfigError(f"The config.json of '{model}' is invalid: {error}{cause}") from None
+    _check_architecture(model, config)
+    if unknown := set(getattr(config, "layer_types", None) or ()) - set(LAYER_TYPES):
+        raise ConfigError(f"'{model}' has '{min(unknown)}' in layer_types. Use a model with: {', '.join(LAYER_TYPES)}.")
+    if unread := _unread_keys(config):
+        logger.warning(
+            "These keys in the config.json of '%s' have no effect, here or in transformers: %s.", model, unread
+        )
+    return config
+
+
+def describe(config: Any, model: str) -> ModelSpec:
+    try:
+        return FAMILIES[config.model_type](config)
+    except KeyError as error:
+        raise ConfigError(f"The config.json of '{model}' lacks {error}. Add it.") from None
+
+
+def is_bare(config: Any) -> bool:
+    """Whether it was saved without a head, as `LlamaModel` is."""
+    return bool(config.architectures == [f"{_class_stem(config)}Model"])
+
+
+def _class_stem(config: Any) -> str:
+    name: str = type(config).__name__.removesuffix("Config")
+    return "Mistral" if config.architectures == ["MistralModel"] else name  # it may have been read as Ministral
+
+
+def _check_keys(model: str, raw: dict[str, Any]) -> None:
+    if raw.get("model_type") not in FAMILIES:
+        raise _other_architecture(model, raw.get("architectures"), raw.get("model_type"))
+    for key, consequence in UNSUPPORTED.items():
+        if raw.get(key):
+            raise ConfigError(f"'{model}' has {key} in its config.json, {consequence}.")
+    if raw.get("is_causal") is False:
+        raise ConfigError(f"'{model}' has is_causal: false, and kvferry runs causal models. Use one of those.")
+
+
+def _check_architecture(model: str, config: Any) -> None:
+    architectures = config.architectures or []
+    generates = not architectures or any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in architectures)
+    if not (generates or is_bare(config)):
+        raise _other_architecture(model, architectures, config.model_type)
+    own_code = {key for key in getattr(config, "auto_map", None) or () if key.startswith("AutoModel")}
+    usual = {f"{_class_stem(config).removesuffix('Text')}{end}".lower() for end in ("ForCausalLM", "LMHeadModel")}
+    if own_code and not is_bare(config) and {name.lower() for name in architectures} - usual:
+        raise ConfigError(
+            f"'{model}' is a {', '.join(architectures)}, with its own code in auto_map, and kvferry runs no code of a "
+            f"checkpoint. Use a plain {config.model_type} model."
+        )
+    if own_code:
+        logger.warning("The code that auto_map names is never run. '%s' runs as a plain %s.", model, config.model_type)
+
+
+def _unread_keys(config: Any) -> str:
+    """transformers keeps a key that the family doesn't have as an attribute, which nothing reads."""
+    known = {field.name for field in dataclasses.fields(config)} | HARMLESS
+    known |= {key for key, read in REPEATS.items() if getattr(config, key, None) == getattr(config, read, None)}
+    extra = {key for key, value in vars(config).items() if value and not key.startswith("_")} - known
+    return ", ".join(sorted(key for key in extra if not key.endswith("_token_id")))
+
+
+def _other_architecture(model: str, architectures: list[str] | None, model_type: str | None) -> ConfigError:
+    return ConfigError(
+        f"'{model}' has the architecture {', '.join(architectures or ['unnamed'])} (model_type {model_type!r}), "
+        f"which kvferry can't run. Use a causal model of: {', '.join(FAMILIES)}."
+    )

@@ -1,0 +1,171 @@
+"""A model and its settings with every `auto` settled, from the config alone."""
+
+import logging
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from kvferry.engine.cache.spec import LayerGroups
+from kvferry.engine.errors import ConfigError
+from kvferry.engine.loading.checkpoint import Checkpoint
+from kvferry.engine.loading.config import describe, is_bare, read_config
+from kvferry.engine.loading.embedding import MODULES
+from kvferry.engine.loading.exports import export_files
+from kvferry.engine.loading.generation import GenerationConfig, read_generation_config
+from kvferry.engine.loading.source import ModelSource
+from kvferry.engine.loading.weight_files import stored_tensors, weight_files
+from kvferry.engine.models.shard import Shard
+from kvferry.engine.models.spec import ModelSpec
+from kvferry.engine.models.weights import WeightMap
+from kvferry.engine.request import Limits
+from kvferry.engine.settings import EngineSettings
+from kvferry.kernels.operands import KVShape
+from kvferry.kernels.platform import Platform, Wants
+from kvferry.kernels.platforms import choose_platform
+from kvferry.kernels.quantization import bytes_per_weight
+from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, Gpu, Needs, devices_of
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ResolvedConfig:
+    source: ModelSource  # pinned: a hub model's revision is a commit
+    settings: EngineSettings
+    spec: ModelSpec
+    platform: Platform
+    dtype: torch.dtype
+    kv_dtype: torch.dtype
+    generation: GenerationConfig
+
+    @classmethod
+    def of(cls, model: str, settings: EngineSettings) -> "ResolvedConfig":
+        source = ModelSource(model, settings.revision).pinned()
+        config = read_config(source)
+        spec = _without_absent_head(describe(config, model), config, source, settings.load_format == "dummy")
+        if settings.max_model_len and settings.max_model_len > spec.context:
+            raise ConfigError(
+                f"max_model_len is {settings.max_model_len:,}, but the model's context is {spec.context:,} tokens. "
+                "Lower max_model_len."
+            )
+        dtype = _choose_dtype(settings.dtype, config.dtype, spec)
+        platform = choose_platform(settings.device, settings.attention_backend)
+        settings = _fitted(settings, platform, spec, dtype, source)
+        kv_name = settings.kv_cache_dtype.replace("u8", "uint8")
+        kv_dtype = dtype if kv_name == "auto" else getattr(torch, kv_name)
+        WeightMap(spec, Shard(ranks=settings.tensor_parallel_size))  # each part refuses a split that it can't make
+        generation = read_generation_config(source, config, settings.generation_config == "auto")
+        return cls(source, settings, spec, platform, dtype, kv_dtype, generation)
+
+    def limits(self, max_model_len: int, more_eos_ids: frozenset[int]) -> Limits:
+        generation, spec = self.generation, self.spec
+        eos_ids = generation.eos_ids | more_eos_ids
+        return Limits(spec.vocab_size, max_model_len, eos_ids, generation.defaults, spec.generates)
+
+    def fitted_to(self, gpu: Gpu | None) -> "ResolvedConfig":
+        """With a dtype that this card has. Only a rank knows its card."""
+        if gpu is None or self.dtype != torch.bfloat16 or gpu.capability >= FIRST_WITH_BFLOAT16:
+            return self
+        lack, name = f"The {gpu.name} has no bfloat16", "float16"
+        if self.spec.overflows_float16:
+            lack, name = f"{lack}, and this model's activations overflow float16", "float32"
+        if self.settings.dtype != "auto":
+            raise ConfigError(f"{lack}. Set dtype to {name}.")
+        logger.warning("%s. Using %s.", lack, name)
+        dtype = getattr(torch, name)
+        return replace(self, dtype=dtype, kv_dtype=dtype if self.settings.kv_cache_dtype == "auto" else self.kv_dtype)
+
+    def needs(self, shard: Shard) -> Needs:
+        attention, shape = self.spec.attention, self.kv_shape(shard)
+        heads = len(attention[0].heads_of(shard).held)
+        needs = Needs(heads, shape.kv_heads, shape.head_dim, shape.block_size, _name(self.dtype), _name(self.kv_dtype))
+        masks = {(bool(each.window), bool(each.soft_cap)) for each in attention}
+        return needs if self.platform.tests_every_mask else replace(needs, masks=tuple(sorted(masks)))
+
+    @cached_property
+    def groups(self) -> LayerGroups:
+        return LayerGroups.of([layer.mixer.cache for layer in self.spec.layers])
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        ranks = self.settings.tensor_parallel_size
+        return [Shard(rank, ranks, even=self.platform.even_shards and ranks > 1) for rank in range(ranks)]
+
+    def kv_shape(self, shard: Shard) -> KVShape:
+        cache = self.groups.specs[0]  # the groups share one pool, and so one shape of block
+        kv_heads = len(shard.kv_heads(cache.kv_heads).held)
+        return KVShape(self.groups.size, self.settings.block_size, kv_heads, cache.head_dim, self.kv_dtype)
+
+    @property
+    def block_bytes(self) -> int:
+        """On the rank with the most KV heads."""
+        return max(self.kv_shape(shard).block_bytes for shard in self.shards)
+
+    @cached_property
+    def weight_bytes(self) -> list[int]:
+        """Of each rank."""
+        if self.source.export:
+            return [sum(path.stat().st_size for path in export_files(self.source))]
+        maps, bits = [WeightMap(self.spec, shard) for shard in self.shards], self.settings.weight_bits
+        if not bits or not self.platform.group_scales:
+            return [each.parameters * (1 if bits else self.dtype.itemsize) for each in maps]
+        return [
+            int(sum(matrix.size * bytes_per_weight(each.bits_of(key, bits)) for key, matrix in each.matrices.items()))
+            for each in maps
+        ]
+
+
+def _fitted(
+    settings: EngineSettings, platform: Platform, spec: ModelSpec, dtype: torch.dtype, source: ModelSource
+) -> EngineSettings:
+    """With the device's defaults. What the device can't honour is refused."""
+    if platform.name not in devices_of(name := settings.attention_backend):
+        raise ConfigError(
+            f"attention_backend '{name}' can't run on device '{platform.name}'. Leave attention_backend at auto."
+        )
+    wants = Wants(
+        model=source.model,
+        ranks=settings.tensor_parallel_size,
+        block_size=settings.block_size if "block_size" in settings.model_fields_set else platform.block_size,
+        dtype=_name(dtype),
+        kv_cache_dtype=settings.kv_cache_dtype,
+        quantization=settings.quantization,
+        enforce_eager=settings.enforce_eager,
+        dummy_weights=settings.load_format == "dummy",
+        is_export=bool(source.export),
+        soft_cap=any(each.soft_cap for each in spec.attention),
+        overflows_float16=spec.overflows_float16,
+    )
+    if refusal := platform.refusal(wants):
+        raise ConfigError(refusal)
+    kv_cache_dtype = platform.kv_cache_dtype(wants) if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
+    return settings.model_copy(update={"block_size": wants.block_size, "kv_cache_dtype": kv_cache_dtype})
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _choose_dtype(asked: str, stored: torch.dtype | None, spec: ModelSpec) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, asked) if asked != "auto" else stored or torch.float32
+    if dtype == torch.float16 and spec.overflows_float16:
+        if asked != "auto":
+            raise ConfigError("This model's activations overflow float16. Set dtype to bfloat16 or float32.")
+        logger.warning("The checkpoint is float16, which this model's activations overflow. Using bfloat16.")
+        return torch.bfloat16
+    return dtype if dtype in (torch.float16, torch.bfloat16) else torch.float32
+
+
+def _without_absent_head(spec: ModelSpec, config: Any, source: ModelSource, dummy: bool) -> ModelSpec:
+    """Only an embedding model may lack its head. Its config doesn't always say that it does."""
+    if spec.tied_head or source.export:
+        return spec
+    if not is_bare(config):
+        if dummy or MODULES not in source.names():
+            return spec
+        tensors = stored_tensors(source, spec) or Checkpoint(weight_files(source), spec.names.prefix).tensors
+        if tensors.shape(f"{spec.names.head}.weight"):
+            return spec
+    return replace(spec, names=replace(spec.names, head=None))

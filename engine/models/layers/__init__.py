@@ -1,0 +1,1 @@
+"""The kinds of part that layers are made of."""
