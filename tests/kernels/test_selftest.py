@@ -95,7 +95,7 @@ def test_a_back_end_that_makes_no_sense_is_refused(settings, message):
 
 
 class TestVerdicts:
-    EXAM = SelfTest(plugins.WRONG, Needs(), ("write",), Gpu("Tesla T4", (7, 5), 16 << 30, "550"))
+    TEST = SelfTest(plugins.WRONG, Needs(), ("write",), Gpu("Tesla T4", (7, 5), 16 << 30, "550"))
 
     @pytest.fixture(autouse=True)
     def count_children(self, tmp_path, monkeypatch):
@@ -104,7 +104,7 @@ class TestVerdicts:
         monkeypatch.setattr(verdicts, "first_failure", lambda test: self.runs.append(test) or self.failure)
 
     def test_a_pass_is_remembered_for_its_device_and_shape_alone(self):
-        test, gpu = self.EXAM, self.EXAM.gpu
+        test, gpu = self.TEST, self.TEST.gpu
         exams = [
             test,
             test._replace(needs=Needs(head_dim=128)),
@@ -119,7 +119,7 @@ class TestVerdicts:
         assert self.runs == exams
 
     def test_another_version_of_a_library_is_tested_again(self, tmp_path, monkeypatch):
-        test = self.EXAM._replace(candidate=replace(plugins.WRONG, packages=("some-ops",)))
+        test = self.TEST._replace(candidate=replace(plugins.WRONG, packages=("some-ops",)))
         for version in ("1.0", "1.1"):
             info = tmp_path / version / f"some_ops-{version}.dist-info"
             info.mkdir(parents=True)
@@ -131,23 +131,23 @@ class TestVerdicts:
 
     def test_a_failure_is_remembered_until_it_is_old_or_the_kernel_is_named(self, tmp_path):
         self.failure = Failure("write", "hung for 3 s")
-        assert verdicts.failure_of(self.EXAM) == "write hung for 3 s"
-        assert "write hung for 3 s (on an earlier start" in verdicts.failure_of(self.EXAM)
+        assert verdicts.failure_of(self.TEST) == "write hung for 3 s"
+        assert "write hung for 3 s (on an earlier start" in verdicts.failure_of(self.TEST)
         assert len(self.runs) == 1
-        verdicts.failure_of(self.EXAM, retry=True)
+        verdicts.failure_of(self.TEST, retry=True)
         assert len(self.runs) == 2
         (path,) = (tmp_path / "verdicts").iterdir()
         os.utime(path, (0, time.time() - verdicts.FAILURE_SECONDS - 1))
         self.failure = None
-        assert verdicts.failure_of(self.EXAM) is None
+        assert verdicts.failure_of(self.TEST) is None
 
     @pytest.mark.parametrize("contents", ["", "[]", '{"backend": "wrong"}'])
     def test_a_damaged_verdict_is_no_pass(self, tmp_path, contents):
-        verdicts.failure_of(self.EXAM)
+        verdicts.failure_of(self.TEST)
         next((tmp_path / "verdicts").iterdir()).write_text(contents)
         self.failure = Failure("write", "hung for 3 s")
-        assert verdicts.failure_of(self.EXAM) == "write hung for 3 s"
+        assert verdicts.failure_of(self.TEST) == "write hung for 3 s"
 
     def test_it_works_where_nothing_can_be_written(self, tmp_path):
         (tmp_path / "verdicts").write_text("a file in the folder's way")
-        assert [verdicts.failure_of(self.EXAM), verdicts.failure_of(self.EXAM), len(self.runs)] == [None, None, 2]
+        assert [verdicts.failure_of(self.TEST), verdicts.failure_of(self.TEST), len(self.runs)] == [None, None, 2]

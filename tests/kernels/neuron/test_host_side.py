@@ -81,21 +81,21 @@ def test_a_missing_device_is_an_error_that_names_the_way_to_test_without_one(mon
         LLM(tiny("mistral"), skip_tokenizer_init=True, device="neuron", tensor_parallel_size=ranks)
 
 
-def resolved(tmp_path, ranks, **settings):
+def resolve(tmp_path, ranks, **settings):
     (tmp_path / "config.json").write_text(json.dumps(MISTRAL | {"num_attention_heads": 64}))
     return ResolvedConfig.of(str(tmp_path), EngineSettings(device="neuron", tensor_parallel_size=ranks, **settings))
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4, 8, 12, 16, 24, 32, 64])
 def test_a_number_of_ranks_that_some_neuron_chip_can_join_is_accepted(tmp_path, ranks):
-    assert len(resolved(tmp_path, ranks).shards) == ranks
+    assert len(resolve(tmp_path, ranks).shards) == ranks
 
 
 @pytest.mark.parametrize("ranks", [3, 5, 6, 20, 48])
 def test_another_number_of_ranks_is_refused_except_on_xlas_cpu_device(tmp_path, ranks):
     with pytest.raises(ConfigError, match=rf"size is {ranks}, .* Set it to 1, 2, 4, 8, 12, 16, 24 or a multiple of 32"):
-        resolved(tmp_path, ranks)
-    assert len(resolved(tmp_path, ranks, attention_backend="xla-cpu").shards) == ranks
+        resolve(tmp_path, ranks)
+    assert len(resolve(tmp_path, ranks, attention_backend="xla-cpu").shards) == ranks
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_a_pool_asks_ray_for_a_core_for_each_rank_unless_it_runs_on_the_cpu(monk
     ],
 )
 def test_plan_needs_none_of_the_devices(tmp_path, monkeypatch, capsys, name, config, figures):
-    monkeypatch.setattr("kvferry.deployments.commands.plan.usable_memory", lambda: 64 << 30)
+    monkeypatch.setattr("kvferry.kernels.platform.usable_memory", lambda: 64 << 30)
     (tmp_path / "config.json").write_text(json.dumps(config | {"sliding_window": None}))
     args = ServeFile.of(str(ROOT / "configs" / f"{name}.yaml")).args | {"model": str(tmp_path)}
     assert print_plan(AppSettings.parse(args), gpu_memory=24 << 30) == 0
