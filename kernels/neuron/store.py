@@ -12,6 +12,7 @@ from kvferry.kernels.neuron.program import Program
 from kvferry.kernels.operands import KVShape
 
 BLOCKS_AT_ONCE = [1, 8]
+Operation = Callable[..., list[Tensor]]  # it takes the store, block numbers, and any further tensor
 
 
 class XlaStore(KVStore):
@@ -21,7 +22,7 @@ class XlaStore(KVStore):
         # Each layer's keys, then its values: [1 + block, token, kv_head, dim]. Uploaded: a fill would be a compile.
         zeros = torch.zeros(1 + num_blocks, *shape.portable[2:], dtype=shape.dtype)
         self.pages = [zeros.to(device) for _ in range(2 * shape.layers)]
-        self._programs: dict[tuple[str, int], Program] = {}
+        self._programs: dict[tuple[Operation, int], Program] = {}
 
     def write(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         """Slots that are on the device already are those of a padded pass, which count the scratch block."""
@@ -38,29 +39,37 @@ class XlaStore(KVStore):
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for part, size in _parts(len(sources)):
-            self._program("copy", size)(_padded(sources[part], size), _padded(targets[part], size))
+            self._run(XlaStore._copy, _padded(sources[part], size), _padded(targets[part], size))
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
         data = torch.empty(len(blocks), *self.shape.portable, dtype=self.shape.dtype)
         for part, size in _parts(len(blocks)):
-            data[part] = self._program("export", size)(_padded(blocks[part], size))[0][: len(blocks[part])]
+            data[part] = self._run(XlaStore._export, _padded(blocks[part], size))[0][: len(blocks[part])]
         return data
 
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
         for part, size in _parts(len(blocks)):
             padded = torch.zeros(size, *self.shape.portable, dtype=self.shape.dtype)
             padded[: len(blocks[part])] = data[part]
-            self._program("import", size)(_padded(blocks[part], size), padded)
+            self._run(XlaStore._import, _padded(blocks[part], size), padded)
 
     def compile_jobs(self) -> list[Callable[[], object]]:
-        return [partial(self._program, name, size) for name in ("copy", "export", "import") for size in BLOCKS_AT_ONCE]
-
-    def _program(self, name: str, size: int) -> Program:
-        if (name, size) not in self._programs:
+        jobs: list[Callable[[], object]] = []
+        for size in BLOCKS_AT_ONCE:
             blocks, data = _padded([], size), torch.empty(size, *self.shape.portable, dtype=self.shape.dtype)
-            examples = {"copy": [blocks, blocks], "export": [blocks], "import": [blocks, data]}[name]
-            self._programs[name, size] = Program(getattr(self, f"_{name}"), examples, self._device, [self.pages])
-        return self._programs[name, size]
+            jobs.append(partial(self._program, XlaStore._copy, blocks, blocks))
+            jobs.append(partial(self._program, XlaStore._export, blocks))
+            jobs.append(partial(self._program, XlaStore._import, blocks, data))
+        return jobs
+
+    def _run(self, operation: Operation, *arguments: Tensor) -> list[Tensor]:
+        return self._program(operation, *arguments)(*arguments)
+
+    def _program(self, operation: Operation, *examples: Tensor) -> Program:
+        key = (operation, len(examples[0]))
+        if key not in self._programs:
+            self._programs[key] = Program(partial(operation, self), examples, self._device, [self.pages])
+        return self._programs[key]
 
     def _copy(self, sources: Tensor, targets: Tensor) -> list[Tensor]:
         self.pages[:] = [pages.index_put((targets,), pages.index_select(0, sources)) for pages in self.pages]
