@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.contract import Backend, Forward, KVStore, Matrix, QuantizingBackend, QueuedBackend
-from kvferry.kernels.encoding import recoded
 from kvferry.kernels.operands import GROUP, Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
 from kvferry.kernels.oracle import Oracle
+from kvferry.kernels.portable import recoded
 from kvferry.kernels.quantization import quantize
 from kvferry.kernels.registry import Needs
 
@@ -327,25 +327,18 @@ def check_capture(trial: Trial) -> None:
 
 Check = Callable[[Trial], None]
 
+
+def _by_name(*checks: Check) -> dict[str, Check]:
+    return {check.__name__.removeprefix("check_"): check for check in checks}
+
+
 # These depend on the head shape and block size.
-CACHE_CHECKS: dict[str, Check] = {
-    "write": check_write,
-    "copy": check_copy,
-    "swap": check_swap,
-    "prefill": check_prefill,
-    "prefix_prefill": check_prefix_prefill,
-    "decode": check_decode,
-    "rotate_and_cache": check_rotate_and_cache,
-}
-COMPUTE_CHECKS: dict[str, Check] = {
-    "linear": check_linear,
-    "activations": check_activations,
-    "norm": check_norm,
-    "embed": check_embed,
-    "draw": check_draw,
-    "token_masks": check_token_masks,
-    "compile": check_compile,
-}
-QUEUE_CHECKS: dict[str, Check] = {"capture": check_capture}  # for a `QueuedBackend`
+CACHE_CHECKS = _by_name(
+    check_write, check_copy, check_swap, check_prefill, check_prefix_prefill, check_decode, check_rotate_and_cache
+)
+COMPUTE_CHECKS = _by_name(
+    check_linear, check_activations, check_norm, check_embed, check_draw, check_token_masks, check_compile
+)
+QUEUE_CHECKS = _by_name(check_capture)  # for a `QueuedBackend`
 ALL_CHECKS = CACHE_CHECKS | COMPUTE_CHECKS | QUEUE_CHECKS  # with float weights
-QUANTIZING_CHECKS: dict[str, Check] = {"quantized": check_quantized}  # for the CPU's back ends
+QUANTIZING_CHECKS = _by_name(check_quantized)  # for the CPU's back ends

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from kvferry.kernels import nvml
+from kvferry.kernels.host import read_text
 
 ROOT = Path("/")
 OLDEST_DRIVERS = {11: 450, 12: 525, 13: 580}  # by CUDA's major version, from NVIDIA's compatibility guide
@@ -14,19 +15,15 @@ NVIDIA_VENDOR, DISPLAY_CLASS = "0x10de", "0x03"  # PCI's numbers. A data-centre 
 
 def oldest_driver(cuda: str | None) -> int | None:
     """The first driver release that runs this CUDA version, such as 580 for "13.0"."""
-    return OLDEST_DRIVERS.get(_major(cuda)) if cuda else None
+    return OLDEST_DRIVERS.get(major(cuda)) if cuda else None
 
 
 def driver_version() -> str | None:
     """None if no driver is loaded. nvidia-ml-py is optional, so the kernel module is asked too."""
     with contextlib.suppress(nvml.NoDriver, IndexError):
         return nvml.list_gpus()[0].driver
-    found = re.search(r"NVRM version:.*?\s(\d+\.[\d.]+)\s", _read(ROOT / "proc/driver/nvidia/version"))
+    found = re.search(r"NVRM version:.*?\s(\d+\.[\d.]+)\s", read_text(ROOT / "proc/driver/nvidia/version"))
     return found[1] if found else None
-
-
-def driver_is_too_old(driver: str, cuda: str) -> bool:
-    return _major(driver) < (oldest_driver(cuda) or 0)
 
 
 def gpu_is_present() -> bool:
@@ -39,17 +36,10 @@ def gpu_is_present() -> bool:
         return any((ROOT / "dev").glob("nvidia[0-9]*"))
     cards = (ROOT / "sys/bus/pci/devices").glob("*")
     return any(
-        _read(card / "vendor").startswith(NVIDIA_VENDOR) and _read(card / "class").startswith(DISPLAY_CLASS)
+        read_text(card / "vendor").startswith(NVIDIA_VENDOR) and read_text(card / "class").startswith(DISPLAY_CLASS)
         for card in cards
     )
 
 
-def _major(version: str) -> int:
+def major(version: str) -> int:
     return int(version.partition(".")[0])
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text()
-    except OSError:
-        return ""

@@ -1,4 +1,4 @@
-"""What the engine has to know of a kind of device. Each device's folder has its record, and imports no torch for it."""
+"""What the engine has to know of a kind of device. Importing a platform does not import torch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -68,15 +68,15 @@ class Platform:
         return None
 
     def memory(self, index: int, local_ranks: int) -> int:
-        """What one rank may count on."""
+        """The bytes that one rank may count on."""
         return usable_memory() // local_ranks
 
     def kv_cache_dtype(self, wants: Wants) -> str:
-        """What `auto` means."""
+        """The type that `kv_cache_dtype: auto` stands for."""
         return "auto"
 
     def refusal(self, wants: Wants) -> str | None:
-        """Why it can't honour them, with the remedy."""
+        """Why it can't serve this model with these settings, with the remedy."""
         if wants.enforce_eager and self.compiled_only:
             return f"device '{self.name}' runs only compiled graphs. Leave enforce_eager off."
         if wants.is_export and not self.traces_model:

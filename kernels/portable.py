@@ -8,7 +8,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from kvferry.kernels.encoding import recoded
+from kvferry.kernels.operands import U8_HEADER
 
 FORMAT_VERSION = 1
 MAGIC = b"KVFU"
@@ -17,6 +17,25 @@ ENCODINGS = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uin
 # magic, version, encoding, valid tokens, model identity, prefix key, layer group, layers, KV heads, head size
 HEADER = struct.Struct("<4sHBB32s32sHHHH")
 CHECKSUM_BYTES = 16  # XXH3: it guards against damage, and SHA-256 would take as long as the transfer
+SMALLEST_SCALE = 1e-8
+
+
+def recoded(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert keys or values between the float types and uint8, which is laid out as OpenVINO's kernels read it.
+
+    The last dimension is one head of one token. In uint8 that is a scale, a zero point, and a byte a value.
+    """
+    if data.dtype == dtype:
+        return data
+    if data.dtype == torch.uint8:
+        header = data[..., :U8_HEADER].clone(memory_format=torch.contiguous_format).view(torch.float32)
+        return ((data[..., U8_HEADER:] - header[..., 1:]) * header[..., :1]).to(dtype)
+    if dtype != torch.uint8:
+        return data.to(dtype)
+    lowest, highest = data.float().aminmax(dim=-1, keepdim=True)
+    scale = ((highest - lowest) / 255).clamp(min=SMALLEST_SCALE)
+    header = torch.cat([scale, -lowest / scale], -1).view(torch.uint8)
+    return torch.cat([header, ((data - lowest) / scale).round().clamp(0, 255).to(torch.uint8)], -1)
 
 
 class BadUnit(ValueError):
@@ -71,6 +90,5 @@ class Unit:
         data = torch.frombuffer(bytearray(body[HEADER.size : end]), dtype=ENCODINGS[encoding]).view(size)
         if data.dtype != torch.int8:
             return cls(model, key, group, data)
-        return cls(
-            model, key, group, data, torch.frombuffer(bytearray(body[end:]), dtype=torch.float32).view(*size[:4], 1)
-        )
+        scales = torch.frombuffer(bytearray(body[end:]), dtype=torch.float32).view(*size[:4], 1)
+        return cls(model, key, group, data, scales)

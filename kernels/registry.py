@@ -130,7 +130,7 @@ BUILT_IN = (
     replace(
         _LIBRARY,
         name="flash-attn-4",
-        opener="kvferry.kernels.cuda.attention.flash4:open_backend",
+        opener="kvferry.kernels.cuda.attention.flash4:Flash4Attention.open_backend",
         packages=("flash-attn-4",),
         install=f"{PIP_INSTALL} '.[flash-attn]'",
         patience=300,
@@ -140,7 +140,7 @@ BUILT_IN = (
     replace(
         _LIBRARY,
         name="flash-attn",
-        opener="kvferry.kernels.cuda.attention.flash2:open_backend",
+        opener="kvferry.kernels.cuda.attention.flash2:Flash2Attention.open_backend",
         packages=("flash-attn",),
         install=f"{PIP_INSTALL} --no-build-isolation flash-attn==2.8.3.post2",
         oldest=(8, 0),
@@ -149,7 +149,7 @@ BUILT_IN = (
     replace(
         _LIBRARY,
         name="flashinfer",
-        opener="kvferry.kernels.cuda.attention.flashinfer:open_backend",
+        opener="kvferry.kernels.cuda.attention.flashinfer:FlashInferAttention.open_backend",
         packages=("flashinfer-python",),
         install=f"{PIP_INSTALL} '.[flashinfer]'",
         patience=900,  # it runs nvcc
@@ -159,7 +159,7 @@ BUILT_IN = (
     replace(
         _PLAIN,
         name="triton",
-        opener="kvferry.kernels.cuda.attention.triton:open_backend",
+        opener="kvferry.kernels.cuda.attention.triton:TritonAttention.open_backend",
         packages=("triton",),
         install=_CUDA_EXTRA,
         options=(FUSED, GRAPHS),
@@ -169,7 +169,7 @@ BUILT_IN = (
     replace(
         _LIBRARY,
         name="xformers",
-        opener="kvferry.kernels.cuda.attention.xformers:open_backend",
+        opener="kvferry.kernels.cuda.attention.xformers:XformersAttention.open_backend",
         packages=("xformers",),
         install=_CUDA_EXTRA,
         options=(FUSED,),

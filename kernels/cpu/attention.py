@@ -17,7 +17,7 @@ import torch
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I32, Pointer, Value
-from kvferry.kernels.cpu.program import OperationCode, T, read_record
+from kvferry.kernels.cpu.program import OperationCode, T
 from kvferry.kernels.cpu.store import Reader, Span
 from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.cpu.tiles import TILE_ROWS, Tile, row_tiles
@@ -61,8 +61,7 @@ class _Attention:
     def __init__(self, code: OperationCode, dim: int, dtype: torch.dtype) -> None:
         self.code, self.dim = code, dim
         self.span = Span(code, dim, dtype)
-        fields = AttentionArguments._fields
-        self.given: AttentionArguments[Value] = read_record(self.span.more_arguments, fields, AttentionArguments)
+        self.given = code.read(AttentionArguments[Value])
         self.padded = -(-dim // code.lanes) * code.lanes
         self.piece = code.stack(F32, PIECE * self.padded)  # keys as [dim, token], or values as [token, dim]
         # For each query of the band.
@@ -97,7 +96,7 @@ class _Attention:
 
     def _begin(self, query: Value, number: Value) -> None:
         code, source = self.code, self.given.queries.as_pointer(F32) + self._place(number)
-        self.positions[query] = self.span.positions[number // self.span.layer.heads_per_kv].cast("trunc", I32)
+        self.positions[query] = self.span.positions[number // self.span.layer.heads_per_kv].trunc(I32)
         self.peaks[query] = NO_PEAK
         (self.totals + query * code.lanes).store(code.spread(0.0))
         for at, mask in code.vectors(self.dim):
@@ -177,7 +176,7 @@ class _Attention:
             with code.when((start < oldest) | (start + PIECE - 1 > newest)):
                 for number, scores in enumerate(vectors(start)):
                     tokens = code.lane_numbers(start + number * code.lanes)
-                    seen = (tokens >= oldest.cast("trunc", I32)) & (tokens <= newest.cast("trunc", I32))
+                    seen = (tokens >= oldest.trunc(I32)) & (tokens <= newest.trunc(I32))
                     scores.store(code.select(seen, scores.load(), float("-inf")))
             for scores in vectors(start):
                 peaks.value = code.max(scores.load(), peaks.value)

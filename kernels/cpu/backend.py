@@ -11,8 +11,7 @@ from kvferry.kernels.contract import AttentionKernel, Forward, Head, KVStore, Ma
 from kvferry.kernels.cpu import attention, draw, exchange, jit, rowwise
 from kvferry.kernels.cpu.launcher import Launcher
 from kvferry.kernels.cpu.products import embedding, float_product, integer_product
-from kvferry.kernels.cpu.products.dots import Coding
-from kvferry.kernels.cpu.products.integer_matrix import IntegerMatrix
+from kvferry.kernels.cpu.products.integer_matrix import Coding, IntegerMatrix
 from kvferry.kernels.cpu.products.matrix import Arena, CpuMatrix, FloatMatrix
 from kvferry.kernels.cpu.products.product import ProductArguments
 from kvferry.kernels.cpu.program import ROWS_PER_ITEM, Argument, address
@@ -76,16 +75,9 @@ class CpuBackend(QuantizingBackend):
     ) -> Tensor:
         assert isinstance(table, CpuMatrix)
         y = self._result(batch.rows, table.inputs, add_to)
+        accumulate = add_to is not None
         arguments = embedding.EmbedArguments[Argument](
-            table.data,
-            y,
-            table.items,
-            table.outputs,
-            table.inputs,
-            by_position,
-            offset,
-            float(scale),
-            add_to is not None,
+            table.data, y, table.items, table.outputs, table.inputs, by_position, offset, float(scale), accumulate
         )
         form, more = _form(table)
         header = self._launcher.by_rows(embedding.embed, form, per_item=ROWS_PER_ITEM)
@@ -190,9 +182,8 @@ def open_backend(placement: Placement) -> CpuBackend:
 def _form(matrix: CpuMatrix) -> tuple[torch.dtype | Coding, tuple[Argument, ...]]:
     """What its kernels are specialised for, and the further arguments that they take."""
     if isinstance(matrix, IntegerMatrix):
-        return matrix.coding, integer_product.WeightArguments[Argument](
-            matrix.factors, matrix.groups, matrix.stream_words
-        )
+        more = integer_product.WeightArguments[Argument](matrix.factors, matrix.groups, matrix.stream_words)
+        return matrix.coding, more
     return matrix.dtype, ()
 
 

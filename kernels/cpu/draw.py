@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import F32, I32, I64, Code, Pointer, Value
-from kvferry.kernels.cpu.program import OperationCode, T, read_record
+from kvferry.kernels.cpu.program import OperationCode, T
 from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.operands import NOISE_MIX
 
@@ -28,11 +28,11 @@ class DrawArguments(NamedTuple, Generic[T]):
 
 def draw(module: Any, target: Target) -> None:
     code = OperationCode(module, target)
-    given: DrawArguments[Value] = read_record(code.record, DrawArguments._fields, DrawArguments)
+    given = code.read(DrawArguments[Value])
     record = given.draws + code.item * DRAW_RECORD.size
     words, floats = record.as_pointer(I32), record.as_pointer(F32)
     temperature, floor, top_p = floats[1], floats[4], floats[5]
-    key = (words[2].cast("trunc", I32), words[3].cast("trunc", I32))
+    key = (words[2].trunc(I32), words[3].trunc(I32))
     logits = given.logits.as_pointer(F32) + words[0] * given.vocabulary
 
     likeliest = _argmax(logits, given.vocabulary, lambda values, _: values)
@@ -77,13 +77,13 @@ def _argmax(logits: Pointer, count: Value, score: Callable[[Value, Value], Value
         best_ids.value = code.select(scores > best.value, ids, best_ids.value)
         best.value = code.max(scores, best.value)
     winners = code.select(best.value.equals(best.value.fold(code.max)), best_ids.value, 2**31 - 1)
-    return winners.fold(code.min).cast("sext", I64)
+    return winners.fold(code.min).sext(I64)
 
 
 def _gumbel_noise(key: tuple[Value, Value], ids: Value) -> Value:
     code = ids.code
     bits = _mix(_mix(ids ^ key[0]) + key[1])
-    uniform = code.min(((bits >> 1).cast("sitofp", F32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    uniform = code.min(((bits >> 1).sitofp(F32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # -log(1 - u), by its series where 1 - u would round u away.
     series = numerics.polynomial(uniform, [0.0, 1.0, 1 / 2, 1 / 3, 1 / 4])
     return 0.0 - numerics.log(code.select(uniform < 2.0**-5, series, 0.0 - numerics.log(1.0 - uniform)))

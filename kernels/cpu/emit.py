@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 from llvmlite import ir
+from llvmlite.ir import IRBuilder
 
 from kvferry.kernels.cpu.target import Target
 
-I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, VOID, POINTER = ir.HalfType(), ir.FloatType(), ir.VoidType(), ir.PointerType()
 CACHE_LINE = 64
 
@@ -22,11 +23,11 @@ Type: TypeAlias = Any  # llvmlite has no annotations
 Operand: TypeAlias = "Value | int | float"
 
 
-def _arithmetic(on_ints: str, on_floats: str = "", flipped: bool = False) -> Callable[[Value, Operand], Value]:
+def _arithmetic(on_ints: Any, on_floats: Any = None, flipped: bool = False) -> Callable[[Value, Operand], Value]:
     def method(self: Value, other: Operand) -> Value:
         left, right = self.code.matched(*((other, self) if flipped else (self, other)))
-        instruction = getattr(self.code.builder, on_floats if self.is_float else on_ints)
-        return Value(self.code, instruction(left.ir, right.ir))
+        instruction = on_floats if self.is_float else on_ints
+        return Value(self.code, instruction(self.code.builder, left.ir, right.ir))
 
     return method
 
@@ -40,6 +41,14 @@ def _comparison(symbol: str) -> Callable[[Value, Operand], Value]:
     return method
 
 
+def _conversion(instruction: Any) -> Callable[[Value, Type], Value]:
+    def method(self: Value, element: Type) -> Value:
+        kind = ir.VectorType(element, self.ir.type.count) if self.is_vector else element
+        return Value(self.code, instruction(self.code.builder, self.ir, kind))
+
+    return method
+
+
 class Value:
     """A scalar or a vector. Scalars and Python numbers are spread to match a vector."""
 
@@ -49,24 +58,25 @@ class Value:
         self.element: Type = value.type.element if self.is_vector else value.type
         self.is_float: bool = self.element in (F16, F32)
 
-    __add__ = __radd__ = _arithmetic("add", "fadd")
-    __mul__ = __rmul__ = _arithmetic("mul", "fmul")
-    __sub__, __rsub__ = _arithmetic("sub", "fsub"), _arithmetic("sub", "fsub", flipped=True)
-    __truediv__, __rtruediv__ = _arithmetic("", "fdiv"), _arithmetic("", "fdiv", flipped=True)
-    __floordiv__, __mod__ = _arithmetic("udiv"), _arithmetic("urem")  # of numbers that aren't negative
-    __and__, __or__, __xor__ = _arithmetic("and_"), _arithmetic("or_"), _arithmetic("xor")
-    __lshift__, __rshift__ = _arithmetic("shl"), _arithmetic("lshr")
-    shift_signed = _arithmetic("ashr")
+    __add__ = __radd__ = _arithmetic(IRBuilder.add, IRBuilder.fadd)
+    __mul__ = __rmul__ = _arithmetic(IRBuilder.mul, IRBuilder.fmul)
+    __sub__ = _arithmetic(IRBuilder.sub, IRBuilder.fsub)
+    __rsub__ = _arithmetic(IRBuilder.sub, IRBuilder.fsub, flipped=True)
+    __truediv__, __rtruediv__ = _arithmetic(None, IRBuilder.fdiv), _arithmetic(None, IRBuilder.fdiv, flipped=True)
+    __floordiv__, __mod__ = _arithmetic(IRBuilder.udiv), _arithmetic(IRBuilder.urem)  # of numbers that aren't negative
+    __and__, __or__, __xor__ = _arithmetic(IRBuilder.and_), _arithmetic(IRBuilder.or_), _arithmetic(IRBuilder.xor)
+    __lshift__, __rshift__ = _arithmetic(IRBuilder.shl), _arithmetic(IRBuilder.lshr)
+    shift_signed = _arithmetic(IRBuilder.ashr)
     __lt__, __le__, __gt__, __ge__ = (_comparison(symbol) for symbol in ("<", "<=", ">", ">="))
     equals, differs = _comparison("=="), _comparison("!=")
+    # LLVM's conversions, applied to each lane.
+    bitcast, trunc = _conversion(IRBuilder.bitcast), _conversion(IRBuilder.trunc)
+    zext, sext = _conversion(IRBuilder.zext), _conversion(IRBuilder.sext)
+    sitofp, uitofp = _conversion(IRBuilder.sitofp), _conversion(IRBuilder.uitofp)
+    fpext, fptrunc = _conversion(IRBuilder.fpext), _conversion(IRBuilder.fptrunc)
 
     def __bool__(self) -> bool:
         raise TypeError("A generated value is only known at run time: use Code.when or Code.select.")
-
-    def cast(self, instruction: str, element: Type) -> Value:
-        """Apply one of LLVM's conversions (bitcast, zext, sitofp...) to each lane."""
-        kind = ir.VectorType(element, self.ir.type.count) if self.is_vector else element
-        return Value(self.code, getattr(self.code.builder, instruction)(self.ir, kind))
 
     def viewed_as(self, element: Type) -> Value:
         """A vector of integers as one of wider or narrower ones, with the same bits."""
@@ -75,7 +85,7 @@ class Value:
 
     def as_float(self) -> Value:
         """The float in the low half of a 64-bit argument."""
-        return self.cast("trunc", I32).cast("bitcast", F32)
+        return self.trunc(I32).bitcast(F32)
 
     def as_pointer(self, element: Type) -> Pointer:
         return Pointer(self.code, self.code.builder.inttoptr(self.ir, POINTER), element)
@@ -89,13 +99,11 @@ class Value:
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine the lanes pairwise, in a fixed order."""
-        value, count = self, self.ir.type.count
+        code, value, count = self.code, self, self.ir.type.count
         while count > 1:
             count //= 2
             halves = (ir.VectorType(I32, count)(list(range(start, start + count))) for start in (0, count))
-            value = combine(
-                *(Value(self.code, self.code.builder.shuffle_vector(value.ir, value.ir, h)) for h in halves)
-            )
+            value = combine(*(Value(code, code.builder.shuffle_vector(value.ir, value.ir, half)) for half in halves))
         return value.lane(0)
 
 
@@ -112,7 +120,7 @@ class Pointer:
     def __getitem__(self, index: Value | int) -> Value:
         """Integers come back 64 bits wide, ready for address arithmetic."""
         value = Value(self.code, self.code.builder.load((self + index).ir, typ=self.element))
-        return value.cast("sext", I64) if self.element in (I16, I32) else value
+        return value.sext(I64) if self.element in (I16, I32) else value
 
     def __setitem__(self, index: Value | int, value: Operand) -> None:
         self.code.builder.store(self.code.value(value, self.element).ir, (self + index).ir)
@@ -146,9 +154,8 @@ class Pointer:
 
     def atomic(self, operation: str, operand: Value | int) -> Value:
         """`add` or `xchg`. Returns what was there before."""
-        return Value(
-            self.code, self.code.builder.atomic_rmw(operation, self.ir, self.code.value(operand).ir, "seq_cst")
-        )
+        before = self.code.builder.atomic_rmw(operation, self.ir, self.code.value(operand).ir, "seq_cst")
+        return Value(self.code, before)
 
 
 class Variable:
@@ -177,11 +184,11 @@ class Code:
         self.function = ir.Function(module, ir.FunctionType(VOID, [I64] * arguments), name)
         self.arguments = [Value(self, argument) for argument in self.function.args]
         self._entry, self._body = self.function.append_basic_block(), self.function.append_basic_block()
-        self.builder = ir.IRBuilder(self._body)
+        self.builder = IRBuilder(self._body)
 
     def finish(self) -> None:
         self.builder.ret_void()
-        ir.IRBuilder(self._entry).branch(self._body)
+        IRBuilder(self._entry).branch(self._body)
 
     def value(self, operand: Operand, element: Type = None) -> Value:
         if isinstance(operand, Value):
@@ -205,9 +212,8 @@ class Code:
 
     def lane_numbers(self, first: Value | int = 0) -> Value:
         """first, first + 1, ... as 32-bit integers."""
-        return Value(self, ir.VectorType(I32, self.lanes)(list(range(self.lanes)))) + self.value(first).cast(
-            "trunc", I32
-        )
+        numbers = Value(self, ir.VectorType(I32, self.lanes)(list(range(self.lanes))))
+        return numbers + self.value(first).trunc(I32)
 
     def select(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         options = self.matched(then, otherwise)
@@ -246,7 +252,7 @@ class Code:
         self.builder.call(self.builder.inttoptr(address.ir, kind), [argument.ir for argument in arguments])
 
     def stack(self, element: Type, count: int) -> Pointer:
-        entry = ir.IRBuilder(self._entry)
+        entry = IRBuilder(self._entry)
         memory = entry.alloca(element, count if count > 1 else None)
         memory.align, memory.type = CACHE_LINE, POINTER
         return Pointer(self, memory, element)
@@ -254,10 +260,8 @@ class Code:
     def variable(self, initial: Operand) -> Variable:
         return Variable(self, initial)
 
-    @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        with self.builder.if_then(condition.ir):
-            yield
+    def when(self, condition: Value) -> Any:
+        return self.builder.if_then(condition.ir)
 
     @contextmanager
     def repeat_while(self, condition: Callable[[], Value]) -> Iterator[None]:
@@ -296,7 +300,7 @@ class Code:
         with self.loop(0, whole, self.lanes) as index:
             yield index, None
         with self.when(whole < count):
-            yield whole, self.lane_numbers(whole) < count.cast("trunc", I32)
+            yield whole, self.lane_numbers(whole) < count.trunc(I32)
 
 
 def _suffix(kind: Type) -> str:

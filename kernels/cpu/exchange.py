@@ -9,7 +9,7 @@ import torch
 from kvferry.kernels.collective import Rendezvous
 from kvferry.kernels.cpu.emit import F32, I64, Pointer, Value
 from kvferry.kernels.cpu.pool import wait_while
-from kvferry.kernels.cpu.program import OperationCode, T, read_record
+from kvferry.kernels.cpu.program import OperationCode, T
 from kvferry.kernels.cpu.target import Target
 
 # Each rank has a count of the pieces that it has published, then two slots that it fills in turn. Two are enough:
@@ -44,7 +44,7 @@ def open_shared(group: Rendezvous) -> torch.Tensor:
 def all_reduce(module: Any, target: Target) -> None:
     """One item. Every rank adds in order of rank, so all get the same bits."""
     code = OperationCode(module, target)
-    given: ExchangeArguments[Value] = read_record(code.record, ExchangeArguments._fields, ExchangeArguments)
+    given = code.read(ExchangeArguments[Value])
 
     def count(rank: Value) -> Pointer:
         return (given.shared + rank * RANK_BYTES).as_pointer(I64)

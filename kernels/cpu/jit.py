@@ -1,10 +1,7 @@
 """Turn generated code into machine code, and keep that on disk."""
 
-import contextlib
 import ctypes
 import hashlib
-import os
-import tempfile
 import threading
 from collections.abc import Callable, Hashable
 from functools import cache, cached_property
@@ -15,7 +12,7 @@ import llvmlite
 from llvmlite import binding, ir
 
 from kvferry.kernels.cpu.target import Target
-from kvferry.kernels.host import cache_folder
+from kvferry.kernels.host import cache_folder, save_to_cache, source_digest
 
 # Adds its functions to a module. It takes the module, the target, then what it is specialised for.
 Generator = Callable[..., None]
@@ -47,13 +44,13 @@ class Library:
 
 @cache
 def load(generator: Generator, target: Target, *variant: Hashable) -> Library:
-    name = repr((_generators_digest(), llvmlite.__version__, generator.__name__, target, variant))
+    name = repr((source_digest(), llvmlite.__version__, generator.__name__, target, variant))
     path = cache_folder() / "kernels" / f"{generator.__name__}-{hashlib.sha256(name.encode()).hexdigest()[:32]}.o"
     with _llvm_lock:
         machine_code = _read(path)
         if machine_code is None:
             machine_code = target_machine(target).emit_object(optimized(generator, target, *variant))
-            _write(path, machine_code)
+            save_to_cache(path, hashlib.sha256(machine_code).digest() + machine_code)
         return Library(target, machine_code)
 
 
@@ -81,13 +78,6 @@ def target_machine(target: Target) -> Any:
     )
 
 
-@cache
-def _generators_digest() -> str:
-    here = Path(__file__).parent
-    sources = [*sorted(here.rglob("*.py")), here.parent / "operands.py", here.parent / "quantization.py"]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
 def _read(path: Path) -> bytes | None:
     """The checksum matters: damaged machine code would crash the process."""
     try:
@@ -95,11 +85,3 @@ def _read(path: Path) -> bytes | None:
     except OSError:
         return None
     return stored[32:] if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
-
-
-def _write(path: Path, machine_code: bytes) -> None:
-    with contextlib.suppress(OSError):  # a read-only or full disk costs only the next start's time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(machine_code).digest() + machine_code)
-        os.replace(file.name, path)

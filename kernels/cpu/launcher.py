@@ -14,7 +14,7 @@ from torch import Tensor
 from kvferry.kernels.contract import Forward, Head
 from kvferry.kernels.cpu import jit
 from kvferry.kernels.cpu.pool import ThreadPool
-from kvferry.kernels.cpu.program import Argument, Header, Operation, Program, Step, as_word
+from kvferry.kernels.cpu.program import Argument, Header, Program, Step, as_word
 from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.operands import Batch
 from kvferry.kernels.pages import zeroed
@@ -39,10 +39,12 @@ class Launcher:
 
     def launch(self, header: Header[int], arguments: tuple[Argument, ...], over: Batch | int) -> None:
         """Run or record one operation, over a batch or a number of rows."""
+        words = [*header, *map(as_word, arguments)]
         if self._recording:
-            self._recording.add(header, arguments)
+            self._recording.operations.append(words)
+            self._recording.memory += [argument.detach() for argument in arguments if isinstance(argument, Tensor)]
         else:
-            self._run(Program([Operation(header, tuple(map(as_word, arguments)))], self.pool.threads), over)
+            self._run(Program([words], self.pool.threads), over)
 
     def compile(self, forward: Forward, max_rows: int) -> Forward:
         nothing = np.zeros(0, np.int32)
@@ -95,22 +97,16 @@ class Launcher:
             spans = np.array([*cuts, over.rows], np.int32)
         given = (spans, over.token_ids, over.positions, over.sequence_of_row, over.tables)
         arrays = [np.ascontiguousarray(array, np.int32) for array in given]
-        step: Step[int] = Step._make(
-            (over.rows, len(spans) - 1, *(array.ctypes.data for array in arrays), *over.tables.shape[1:])
-        )
-        self.pool.run(program, step)
+        addresses = (array.ctypes.data for array in arrays)
+        self.pool.run(program, Step._make((over.rows, len(spans) - 1, *addresses, *over.tables.shape[1:])))
 
 
 class _Recording:
     def __init__(self, max_rows: int) -> None:
-        self.operations: list[Operation] = []
+        self.operations: list[list[int]] = []
         self.memory: list[Tensor] = []  # whatever the recorded addresses point into
         self._max_rows = max_rows
         self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)
-
-    def add(self, header: Header[int], arguments: tuple[Argument, ...]) -> None:
-        self.operations.append(Operation(header, tuple(map(as_word, arguments))))
-        self.memory += [argument.detach() for argument in arguments if isinstance(argument, Tensor)]
 
     def buffer(self, width: int) -> Tensor:
         """Once the forward pass lets go of a buffer, a later operation may have it."""

@@ -24,18 +24,15 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def _exp_unclamped(x: Value) -> Value:
+def exp(x: Value) -> Value:
+    """Saturates beyond ±80, so that it is never infinite or subnormal."""
     code = x.code
+    x = code.min(code.max(x, -80.0), 80.0)
     rounded = code.fma(x, math.log2(math.e), ROUNDER)
     whole = rounded - ROUNDER
     rest = code.fma(whole, -LN2_LOW, code.fma(whole, -LN2_HIGH, x))
     series = polynomial(rest, [1 / math.factorial(power) for power in range(7)])
-    return (series.cast("bitcast", I32) + (rounded.cast("bitcast", I32) << 23)).cast("bitcast", F32)
-
-
-def exp(x: Value) -> Value:
-    """Saturates beyond ±80, so that it is never infinite or subnormal."""
-    return _exp_unclamped(x.code.min(x.code.max(x, -80.0), 80.0))
+    return (series.bitcast(I32) + (rounded.bitcast(I32) << 23)).bitcast(F32)
 
 
 def softmax_weight(x: Value) -> Value:
@@ -43,18 +40,18 @@ def softmax_weight(x: Value) -> Value:
     code = x.code
     rounded = code.fma(x, math.log2(math.e), ROUNDER)
     series = polynomial(code.fma(x, math.log2(math.e), ROUNDER - rounded), POWERS_OF_TWO)
-    power = (series.cast("bitcast", I32) + (rounded.cast("bitcast", I32) << 23)).cast("bitcast", F32)
+    power = (series.bitcast(I32) + (rounded.bitcast(I32) << 23)).bitcast(F32)
     return code.select(x < -60.0, 0.0, power)
 
 
 def log(x: Value) -> Value:
     """For positive, normal numbers."""
-    code, bits = x.code, x.cast("bitcast", I32)
+    code, bits = x.code, x.bitcast(I32)
     exponent = ((bits + (0x3F800000 - 0x3F3504F3)) >> 23) - 127  # leaves a mantissa between √½ and √2
-    mantissa = (bits - (exponent << 23)).cast("bitcast", F32)
+    mantissa = (bits - (exponent << 23)).bitcast(F32)
     ratio = (mantissa - 1.0) / (mantissa + 1.0)
     series = ratio * polynomial(ratio * ratio, [2 / odd for odd in (1, 3, 5, 7, 9)])
-    return code.fma(exponent.cast("sitofp", F32), math.log(2), series)
+    return code.fma(exponent.sitofp(F32), math.log(2), series)
 
 
 def soft_cap(x: Value, cap: Value) -> Value:
@@ -86,11 +83,11 @@ def widen(stored: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.float32:
         return stored
     if dtype == torch.bfloat16:
-        return (stored.cast("zext", I32) << 16).cast("bitcast", F32)
+        return (stored.zext(I32) << 16).bitcast(F32)
     if stored.code.target.converts_float16:
-        return stored.cast("bitcast", F16).cast("fpext", F32)
-    bits = stored.cast("zext", I32)
-    return (((bits & 0x8000) << 16) | ((bits & 0x7FFF) << 13)).cast("bitcast", F32) * 2.0**112
+        return stored.bitcast(F16).fpext(F32)
+    bits = stored.zext(I32)
+    return (((bits & 0x8000) << 16) | ((bits & 0x7FFF) << 13)).bitcast(F32) * 2.0**112
 
 
 def narrow(x: Value, dtype: torch.dtype) -> Value:
@@ -99,12 +96,12 @@ def narrow(x: Value, dtype: torch.dtype) -> Value:
     if dtype == torch.float32:
         return x
     if dtype == torch.bfloat16:
-        return _round_off(x.cast("bitcast", I32), 16).cast("trunc", I16)
+        return _round_off(x.bitcast(I32), 16).trunc(I16)
     x = code.min(code.max(x, -FLOAT16_MAX), FLOAT16_MAX)
     if code.target.converts_float16:
-        return x.cast("fptrunc", F16).cast("bitcast", I16)
-    bits = (x * 2.0**-112).cast("bitcast", I32)
-    return (((bits >> 16) & 0x8000) | _round_off(bits & 0x7FFFFFFF, 13)).cast("trunc", I16)
+        return x.fptrunc(F16).bitcast(I16)
+    bits = (x * 2.0**-112).bitcast(I32)
+    return (((bits >> 16) & 0x8000) | _round_off(bits & 0x7FFFFFFF, 13)).trunc(I16)
 
 
 def _round_off(bits: Value, dropped: int) -> Value:

@@ -82,7 +82,7 @@ def _work(code: Code, state: Pointer) -> None:
     threads, width = state[Slot.THREADS], state[Slot.COUNTERS_WIDTH]
     with code.loop(0, state[Slot.OPERATIONS]) as operation:
         record = state[Slot.RECORDS] + operation * (8 * OPERATION_WORDS)
-        header: Header[Value] = read_record(record, Header._fields, Header)
+        header = read_record(record, Header[Value])
         items = (state[header.counter + Slot.STEP] + header.per_item - 1) // header.per_item * header.repeats
         counters = state[Slot.COUNTERS].as_pointer(I64) + operation
         finished = code.variable(0)
@@ -107,7 +107,7 @@ def _lead(code: Code, state: Pointer) -> None:
     state[Slot.RUNS] += 1
     (state + Slot.OPEN).atomic("xchg", state[Slot.RUNS])
     with code.loop(0, (state + Slot.SLEEPERS).atomic("xchg", 0)):
-        code.call("write", I64, state[Slot.WAKE_WRITER].cast("trunc", I32).ir, state.ir, I64(1))
+        code.call("write", I64, state[Slot.WAKE_WRITER].trunc(I32).ir, state.ir, I64(1))
     code.call("work", VOID, code.arguments[0].ir, I64(0))
     (state + Slot.OPEN).atomic("xchg", 0)
     wait_while(code, lambda: (state + Slot.INSIDE).atomic_read() > 0)
@@ -135,7 +135,7 @@ def _help(code: Code, state: Pointer) -> None:
         with code.when(idle.value > SPINS + YIELDS):
             (state + Slot.SLEEPERS).atomic("add", 1)
             with code.when(open_run() <= joined.value):
-                alive.value = code.call("read", I64, reader.cast("trunc", I32).ir, code.stack(I8, 1).ir, I64(1))
+                alive.value = code.call("read", I64, reader.trunc(I32).ir, code.stack(I8, 1).ir, I64(1))
             idle.value = code.value(0)
 
 

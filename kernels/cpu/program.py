@@ -6,7 +6,7 @@ An operation is cut into items that may run in any order. It is a function named
 
 import struct
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -15,7 +15,7 @@ from kvferry.kernels.cpu.emit import I64, Code, Value
 from kvferry.kernels.cpu.target import Target
 
 T = TypeVar("T")
-Record = TypeVar("Record", bound=tuple[Value, ...])
+Record = TypeVar("Record", bound=NamedTuple)
 Argument = Tensor | int | float | None  # each becomes 64 bits: an address, a number, a float's bits, or 0
 
 OPERATION_WORDS = 32
@@ -45,17 +45,12 @@ class Header(NamedTuple, Generic[T]):
     repeats: T
 
 
-class Operation(NamedTuple):
-    header: Header[int]
-    arguments: tuple[int, ...]
-
-
 class Program:
-    def __init__(self, operations: Sequence[Operation], threads: int, keep: object = None) -> None:
+    def __init__(self, operations: Sequence[list[int]], threads: int, keep: object = None) -> None:
         self._keep = keep  # the memory that the operations point into
         self.operations, self.records = len(operations), array("q")
-        for header, arguments in operations:
-            self.records.extend((*header, *arguments, *[0] * (OPERATION_WORDS - len(header) - len(arguments))))
+        for words in operations:
+            self.records.extend(words + [0] * (OPERATION_WORDS - len(words)))
         # For each operation: the items taken from each thread's share, then those done. Padded against false sharing.
         self.counters_width = len(operations) + 8
         self.counters = array("q", bytes(8 * (threads + 1) * self.counters_width))
@@ -74,9 +69,9 @@ def as_word(argument: Argument) -> int:
     return int(argument or 0)
 
 
-def read_record(address: Value, fields: Iterable[str], make: Callable[..., Record]) -> Record:
+def read_record(address: Value, kind: type[Record]) -> Record:
     words = address.as_pointer(I64)
-    return make(*(words[index] for index, _ in enumerate(fields)))
+    return kind._make(words[index] for index in range(len(kind._fields)))
 
 
 class OperationCode(Code):
@@ -85,7 +80,13 @@ class OperationCode(Code):
     def __init__(self, module: Any, target: Target) -> None:
         super().__init__(module, target, "run", 3)
         self.record, step, self.item = self.arguments
-        self.step: Step[Value] = read_record(step, Step._fields, Step)
+        self.step = read_record(step, Step[Value])
+
+    def read(self, kind: type[Record]) -> Record:
+        """The operation's next arguments."""
+        arguments = read_record(self.record, kind)
+        self.record += 8 * len(arguments)
+        return arguments
 
 
 def item_rows(code: OperationCode) -> Iterator[Value]:

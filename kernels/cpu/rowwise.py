@@ -6,7 +6,7 @@ import torch
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import F32, Pointer, Value
-from kvferry.kernels.cpu.program import OperationCode, T, item_rows, read_record
+from kvferry.kernels.cpu.program import OperationCode, T, item_rows
 from kvferry.kernels.cpu.store import Span
 from kvferry.kernels.cpu.target import Target
 
@@ -33,12 +33,12 @@ class RotateArguments(NamedTuple, Generic[T]):
 
 def norm(module: Any, target: Target) -> None:
     code = OperationCode(module, target)
-    given: NormArguments[Value] = read_record(code.record, NormArguments._fields, NormArguments)
+    given = code.read(NormArguments[Value])
     for row in item_rows(code):
         x, y = (address.as_pointer(F32) + row * given.width for address in (given.x, given.y))
         mean = code.variable(0.0)
         with code.when(given.centered.differs(0)):
-            mean.value = numerics.total(x, given.width) / given.width.cast("sitofp", F32)
+            mean.value = numerics.total(x, given.width) / given.width.sitofp(F32)
         factor = _inverse_rms(x, given.width, mean.value, given.eps)
         for at, mask in code.vectors(given.width):
             weight = (given.weight.as_pointer(F32) + at).load(mask)
@@ -52,14 +52,14 @@ def norm(module: Any, target: Target) -> None:
 
 
 def _inverse_rms(x: Pointer, width: Value, mean: Value, eps: Value) -> Value:
-    variance = numerics.total(x, width, about=mean) / width.cast("sitofp", F32)
+    variance = numerics.total(x, width, about=mean) / width.sitofp(F32)
     return 1.0 / x.code.intrinsic("sqrt", variance + eps.as_float())
 
 
 def rotate_and_cache(module: Any, target: Target, dim: int, dtype: torch.dtype) -> None:
     code = OperationCode(module, target)
     span = Span(code, dim, dtype)
-    given: RotateArguments[Value] = read_record(span.more_arguments, RotateArguments._fields, RotateArguments)
+    given = code.read(RotateArguments[Value])
     kv_heads, group = span.layer.kv_heads, span.layer.heads_per_kv
     heads = kv_heads * group
     key = code.stack(F32, dim)

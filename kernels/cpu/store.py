@@ -11,10 +11,10 @@ from torch import Tensor
 from kvferry.kernels.contract import KVStore
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I16, I32, Pointer, Value
-from kvferry.kernels.cpu.program import Argument, OperationCode, T, read_record
-from kvferry.kernels.encoding import SMALLEST_SCALE, recoded
+from kvferry.kernels.cpu.program import Argument, OperationCode, T
 from kvferry.kernels.operands import U8_HEADER, UNIT, AttentionLayer, KVShape
 from kvferry.kernels.pages import zeroed
+from kvferry.kernels.portable import SMALLEST_SCALE, recoded
 
 Reader = Callable[[Value], Value]
 
@@ -99,22 +99,17 @@ class Span:
 
     def __init__(self, code: OperationCode, dim: int, dtype: torch.dtype) -> None:
         step, self.code, self.dim, self.dtype = code.step, code, dim, dtype
-        self.layer: LayerArguments[Value] = read_record(code.record, LayerArguments._fields, LayerArguments)
-        self.more_arguments = code.record + 8 * len(self.layer)
+        self.layer = layer = code.read(LayerArguments[Value])
         # Head by head, so that a thread's next item reads the pages that its last one did.
         self.kv_head, span = code.item // step.spans, code.item % step.spans
         starts = step.span_starts.as_pointer(I32)
         self.first_row, self.end_row = starts[span], starts[span + 1]
         self.positions = step.positions.as_pointer(I32)
         sequence = step.sequence_of_row.as_pointer(I32)[self.first_row]
-        self._table = (
-            step.tables.as_pointer(I32) + (self.layer.layer_group * step.sequences + sequence) * step.table_width
-        )
+        self._table = step.tables.as_pointer(I32) + (layer.layer_group * step.sequences + sequence) * step.table_width
         self._unit_size = UNIT * (dim + U8_HEADER * (dtype == torch.uint8))
-        self.keys: Pointer = (
-            self.layer.keys.as_pointer(numerics.stored_as(dtype)) + self.kv_head * self.layer.head_stride
-        )
-        self.values = self.layer.values.as_pointer(numerics.stored_as(dtype)) + self.kv_head * self.layer.head_stride
+        self.keys = layer.keys.as_pointer(numerics.stored_as(dtype)) + self.kv_head * layer.head_stride
+        self.values = layer.values.as_pointer(numerics.stored_as(dtype)) + self.kv_head * layer.head_stride
 
     def offset(self, unit: Value) -> Value:
         """Where the sequence's `unit`th 16 tokens lie, from `keys` or `values`."""
@@ -141,7 +136,7 @@ class Span:
         for at, _, vector in self._encoded(key, keys, token):
             (row + at).store(vector)
         with code.loop(0, self.dim) as at:
-            keys[at * UNIT + token] = row[at].cast("trunc", I16) if keys.element == I16 else row[at]
+            keys[at * UNIT + token] = row[at].trunc(I16) if keys.element == I16 else row[at]
 
     def _encoded(self, x: Pointer, unit: Pointer, token: Value) -> Iterator[tuple[Value, Value | None, Value]]:
         """Loop over one head's vectors as they are stored, with their places and masks. Writes any header."""
@@ -159,12 +154,12 @@ class Span:
         header[token], header[token + UNIT] = scale, lowest / scale * -1.0
         for at, mask in code.vectors(self.dim):
             levels = ((x + at).load(mask) - lowest) / scale + numerics.ROUNDER
-            yield at, mask, levels.cast("bitcast", I32).cast("trunc", I8)
+            yield at, mask, levels.bitcast(I32).trunc(I8)
 
     def _decoded(self, stored: Value, header: Callable[[int], Value]) -> Value:
         if self.dtype != torch.uint8:
             return numerics.widen(stored, self.dtype)
-        return (stored.cast("uitofp", F32) - header(1)) * header(0)
+        return (stored.uitofp(F32) - header(1)) * header(0)
 
     def _header(self, unit: Pointer) -> Pointer:
         return (unit + UNIT * self.dim).of(F32)

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,15 +11,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvferry.kernels.contract import AttentionKernel, Forward, KVStore, Matrix, MemoryUse, Placement, QueuedBackend
-from kvferry.kernels.cuda.draw import DrawBatch, queue_draws, sample_plainly
+from kvferry.kernels.cuda.draw import DrawBatch, queue_draws, sample_unfused
 from kvferry.kernels.cuda.graphs import DecodeGraphs
-from kvferry.kernels.cuda.paged import PagedAttention
-from kvferry.kernels.cuda.staging import Stager
+from kvferry.kernels.cuda.staging import Staged, Stager
 from kvferry.kernels.cuda.store import CudaStore
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
-from kvferry.kernels.reference.attention import ReferenceAttention
-from kvferry.kernels.reference.backend import DenseMatrix, ReferenceBackend, activate
+from kvferry.kernels.reference.backend import DenseMatrix, ReferenceAttention, ReferenceBackend, activate
 from kvferry.kernels.registry import FUSED, GRAPHS
 from kvferry.kernels.selftest.process import one_line
 
@@ -26,6 +25,32 @@ if TYPE_CHECKING:
     from kvferry.kernels.cuda.fused.launch import Fused
 
 logger = logging.getLogger(__name__)
+
+
+class PagedAttention(AttentionKernel):
+    """What the GPU's attention kernels have in common."""
+
+    def __init__(self, stager: Stager) -> None:
+        self._stager, self.streams = stager, stager.streams
+
+    @classmethod
+    def open_backend(cls, placement: Placement) -> "CudaBackend":
+        return CudaBackend(placement, cls)
+
+    def __call__(self, queries: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
+        assert isinstance(store, CudaStore)
+        heads = queries.view(len(queries), layer.heads, store.shape.head_dim)
+        return self.attend(heads, *store.pages(layer.index), layer, self._stager(batch)).reshape(queries.shape)
+
+    @abstractmethod
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, step: Staged) -> Tensor:
+        """[row, head, dim] in and out, over [page, token, kv_head, dim].
+
+        If the step is `fixed`, a graph may be recording: only the step's sizes and device tensors may be used.
+        """
+
+    def before_replay(self, fixed: Staged, step: Staged) -> None:
+        """The graph that was recorded with `fixed` is about to run `step`."""
 
 
 class CudaMatrix(DenseMatrix):
@@ -36,7 +61,7 @@ class CudaMatrix(DenseMatrix):
         self.biased = True
 
 
-class CudaBackend(ReferenceBackend, QueuedBackend):
+class CudaBackend(QueuedBackend, ReferenceBackend):
     def __init__(
         self, placement: Placement, attention: Callable[[Stager], AttentionKernel], streams: Streams | None = None
     ) -> None:
@@ -89,9 +114,6 @@ class CudaBackend(ReferenceBackend, QueuedBackend):
                 return self._fused.rotate_and_cache(qkv, store, layer, self._staged(batch))
         return super().rotate_and_cache(qkv, store, layer, batch)
 
-    def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return QueuedBackend.draw(self, logits, draws)
-
     def queue_draws(self, logits: Tensor, draws: Sequence[Draw], floors: Tensor | None = None) -> Tensor:
         return queue_draws(self.streams, self._sample, logits, draws, floors)
 
@@ -141,7 +163,7 @@ class CudaBackend(ReferenceBackend, QueuedBackend):
         if self._fused:
             with self._or_without(FUSED.name):
                 return self._fused.sample(logits, batch)
-        return sample_plainly(logits, batch)
+        return sample_unfused(logits, batch)
 
     def _all_ranks_have(self, option: str) -> bool:
         return not self.all_reduce(self.upload(torch.tensor([int(option not in self.options)]))).item()

@@ -36,13 +36,13 @@ def queue_draws(
         return winners if rows == list(range(len(logits))) else winners[streams.upload(torch.tensor(rows))]
     peaks = logits.amax(-1)
     parts = [slice(start, start + DRAWS_AT_ONCE) for start in range(0, len(draws), DRAWS_AT_ONCE)]
-    batch = (
+    batches = (
         _draw_batch(streams, logits, peaks, draws[part], None if floors is None else floors[part]) for part in parts
     )
-    return torch.cat([sample(logits, each) for each in batch])
+    return torch.cat([sample(logits, batch) for batch in batches])
 
 
-def sample_plainly(logits: Tensor, batch: DrawBatch) -> Tensor:
+def sample_unfused(logits: Tensor, batch: DrawBatch) -> Tensor:
     rows, keys, temperatures, peaks, floors = (column[:, None] for column in batch)
     own = logits[rows[:, 0]]
     noise = gumbel_noise(keys, torch.arange(logits.shape[1], device=logits.device))
@@ -53,17 +53,19 @@ def sample_plainly(logits: Tensor, batch: DrawBatch) -> Tensor:
 def _draw_batch(
     streams: Streams, logits: Tensor, peaks: Tensor, draws: Sequence[Draw], floors: Tensor | None
 ) -> DrawBatch:
-    def column(field: str, dtype: type[np.generic]) -> Tensor:
-        values = np.array([getattr(draw, field) for draw in draws], dtype)
+    def column(numbers: list[int] | list[float], dtype: type[np.generic]) -> Tensor:
+        values = np.array(numbers, dtype)
         return streams.upload(torch.from_numpy(values.view(np.int64) if dtype is np.uint64 else values))
 
-    rows, temperatures = column("row", np.int64), column("temperature", np.float32)
-    floors = column("floor", np.float32) if floors is None else floors.clone()  # a slice's address may not be round
+    rows = column([draw.row for draw in draws], np.int64)
+    temperatures = column([draw.temperature for draw in draws], np.float32)
+    # Given floors are cloned because a slice's address may not be aligned.
+    floors = column([draw.floor for draw in draws], np.float32) if floors is None else floors.clone()
     if cut := [number for number, draw in enumerate(draws) if draw.temperature and draw.top_p < 1]:
         some = streams.upload(torch.tensor(cut))
-        top_p = column("top_p", np.float32)[some]
+        top_p = column([draw.top_p for draw in draws], np.float32)[some]
         floors.index_copy_(0, some, _nucleus_floors(logits[rows[some]], temperatures[some], floors[some], top_p))
-    return DrawBatch(rows, column("key", np.uint64), temperatures, peaks[rows], floors)
+    return DrawBatch(rows, column([draw.key for draw in draws], np.uint64), temperatures, peaks[rows], floors)
 
 
 def _nucleus_floors(logits: Tensor, temperatures: Tensor, floors: Tensor, top_p: Tensor) -> Tensor:

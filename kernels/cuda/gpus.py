@@ -57,7 +57,7 @@ def _start_problem(error: Exception) -> str:
         need = f"torch is built for CUDA {cuda}, which needs NVIDIA driver {needed} or newer"
         if not version:
             return f"{need}, and no driver is loaded. Install one"
-        if driver.driver_is_too_old(version, cuda):
+        if driver.major(version) < needed:
             return f"{need}, and this host has {version}. Update the driver, or install torch for an older CUDA"
     return f"CUDA can't start ({one_line(str(error))}). Check nvidia-smi and CUDA_VISIBLE_DEVICES"
 

@@ -53,22 +53,22 @@ class CudaStore(ReferenceStore):
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
         result = torch.empty(len(blocks), *self.shape.portable, dtype=self.shape.dtype)
         for part in self._copier.parts(len(blocks)):
-            landing = self._landing[: len(blocks[part])]
-            self._copier.to_host(_pages(blocks[part]), [landing])
+            staged = self._host_buffer[: len(blocks[part])]
+            self._copier.to_host(_pages(blocks[part]), [staged])
             self._copier.wait()
-            result[part] = landing
+            result[part] = staged
         return result
 
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
         for part in self._copier.parts(len(blocks)):
-            self._copier.wait()  # the last part may still be leaving the landing
-            self._copier.to_device([self._landing[: len(blocks[part])].copy_(data[part])], _pages(blocks[part]))
+            self._copier.wait()  # the last part may still be leaving the buffer
+            self._copier.to_device([self._host_buffer[: len(blocks[part])].copy_(data[part])], _pages(blocks[part]))
 
     def new_swap(self, places: int) -> SwapSpace:
         return PinnedSwap(self.shape, places, self._copier, self._streams)
 
     @cached_property
-    def _landing(self) -> Tensor:
+    def _host_buffer(self) -> Tensor:
         """Exports and imports pass through here, so that no caller holds on to pinned memory."""
         return self._streams.pinned((self._copier.most, *self.shape.portable), self.shape.dtype)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kvferry.kernels.contract import MemoryUse
 
-Recording = tuple[Callable[[], None], Tensor]  # how to replay it, and where its result lands
+Recording = tuple[Callable[[], None], Tensor]  # how to replay it, and the tensor that holds its result
 
 
 class Streams:
@@ -60,12 +60,12 @@ class Streams:
         return self.pinned(data.shape, data.dtype).copy_(data).to(self.device, non_blocking=True)
 
     def download(self, data: Tensor) -> Callable[[], Tensor]:
-        landing = self.pinned(data.shape, data.dtype).copy_(data, non_blocking=True)
-        landed = self.mark(self.main)
+        on_host = self.pinned(data.shape, data.dtype).copy_(data, non_blocking=True)
+        copied = self.mark(self.main)
 
         def wait() -> Tensor:
-            landed.synchronize()
-            return landing
+            copied.synchronize()
+            return on_host
 
         return wait
 

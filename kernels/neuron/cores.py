@@ -3,6 +3,8 @@
 import os
 from pathlib import Path
 
+from kvferry.kernels.host import read_text
+
 ROOT = Path("/")
 VISIBLE = "NEURON_RT_VISIBLE_CORES"
 CORE_MEMORY = 16 << 30  # of inf2 and trn1; later chips have more
@@ -48,7 +50,4 @@ def _cores_of(root: Path, chip: str) -> int:
 
 
 def _fact(root: Path, chip: str, name: str) -> str:
-    try:
-        return (root / "sys/devices/virtual/neuron_device" / chip / name).read_text().strip()
-    except OSError:
-        return ""
+    return read_text(root / "sys/devices/virtual/neuron_device" / chip / name).strip()

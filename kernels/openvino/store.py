@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.contract import KVStore
-from kvferry.kernels.encoding import recoded
 from kvferry.kernels.operands import KVShape
 from kvferry.kernels.pages import zeroed
+from kvferry.kernels.portable import recoded
 from kvferry.kernels.registry import OPENVINO_BLOCK
 
 
@@ -29,9 +29,8 @@ class OpenVinoStore(KVStore):
 
     def write(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         for kind, rows in enumerate((keys, values)):
-            self.pages(layer, kind)[slots // OPENVINO_BLOCK, :, slots % OPENVINO_BLOCK] = recoded(
-                rows, self.shape.dtype
-            )
+            stored = recoded(rows, self.shape.dtype)
+            self.pages(layer, kind)[slots // OPENVINO_BLOCK, :, slots % OPENVINO_BLOCK] = stored
 
     def read(self, layer: int, slots: Tensor) -> list[Tensor]:
         """What `write` was given, in float32."""

@@ -1,4 +1,4 @@
-"""The reference's matrix products and small operations."""
+"""The reference's matrix products, attention and small operations."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
-from kvferry.kernels.contract import KVStore, Matrix, Placement, QuantizingBackend
-from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Draw, KVShape, Norm
-from kvferry.kernels.reference.attention import ReferenceAttention
+from kvferry.kernels.contract import AttentionKernel, KVStore, Matrix, Placement, QuantizingBackend
+from kvferry.kernels.operands import GROUP, Activation, AttentionLayer, Batch, Draw, KVShape, Norm
+from kvferry.kernels.portable import recoded
+from kvferry.kernels.quantization import Rounded, quantize
 from kvferry.kernels.reference.draw import draw_token
-from kvferry.kernels.reference.quantized import QuantizedMatrix
 from kvferry.kernels.reference.store import ReferenceStore
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
@@ -35,6 +35,59 @@ class DenseMatrix(Matrix):
 
     def fill_bias(self, first: int, values: Tensor, part: int = 0) -> None:
         self.bias.narrow(0, part * self.outputs + first, len(values)).copy_(values)
+
+
+class QuantizedMatrix(Matrix):
+    """Its weights are converted back to floats for each product."""
+
+    def __init__(
+        self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool, bits: int, device: torch.device
+    ) -> None:
+        super().__init__(outputs, inputs, dtype, gated)
+        self.bits, size = bits, (outputs * (1 + gated), -(-inputs // GROUP))
+        self._levels = torch.zeros(*size, GROUP * bits // 8, dtype=torch.int8, device=device)
+        self._factors = torch.zeros(*size, 1 if bits == 8 else 2, dtype=torch.bfloat16, device=device)
+        self.bias = torch.zeros(size[0], dtype=dtype, device=device)
+
+    @property
+    def weight(self) -> Tensor:
+        levels = self._levels if self.bits == 8 else torch.cat([self._levels & 15, self._levels >> 4 & 15], -1)
+        return Rounded(levels.float(), *self._factors.float().split(1, -1)).weights(self.inputs).to(self.dtype)
+
+    def fill(self, first: int, rows: Tensor, part: int = 0) -> None:
+        levels, scales, lows = quantize(rows.to(self.dtype), self.bits)
+        own, numbers = slice(part * self.outputs + first, part * self.outputs + first + len(rows)), levels.char()
+        self._levels[own] = numbers if lows is None else numbers[..., : GROUP // 2] | numbers[..., GROUP // 2 :] << 4
+        self._factors[own] = scales if lows is None else torch.cat([scales, lows], -1)
+
+    def fill_bias(self, first: int, values: Tensor, part: int = 0) -> None:
+        self.bias.narrow(0, part * self.outputs + first, len(values)).copy_(values)
+
+
+class ReferenceAttention(AttentionKernel):
+    """Paged attention by gathering each sequence's blocks."""
+
+    def __call__(self, queries: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
+        assert isinstance(store, ReferenceStore)
+        shape, device = store.shape, queries.device
+        result = torch.empty_like(queries)
+        for sequence, (start, end) in enumerate(zip(batch.starts[:-1], batch.starts[1:], strict=True)):
+            positions = torch.from_numpy(batch.positions[start:end]).to(device)
+            first = max(0, int(batch.positions[start]) - layer.window + 1) if layer.window else 0
+            seen = torch.arange(first, int(batch.positions[end - 1]) + 1, device=device)
+            blocks = torch.from_numpy(batch.tables[layer.group, sequence]).to(device)[seen // shape.block_size]
+            stored = store.data[blocks, layer.index, :, seen % shape.block_size]
+            keys, values = recoded(stored, torch.float32).unbind(1)
+
+            grouped = queries[start:end].float().view(end - start, shape.kv_heads, -1, shape.head_dim)
+            scores = torch.einsum("qhgd,thd->hgqt", grouped, keys) * layer.scale
+            if layer.soft_cap:
+                scores = layer.soft_cap * torch.tanh(scores / layer.soft_cap)
+            age = positions[:, None] - seen
+            hidden = (age < 0) | (age >= layer.window) if layer.window else age < 0
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            result[start:end] = torch.einsum("hgqt,thd->qhgd", weights, values).flatten(1)
+        return result
 
 
 class ReferenceBackend(QuantizingBackend):

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.contract import KVStore
-from kvferry.kernels.encoding import recoded
 from kvferry.kernels.operands import KVShape
 from kvferry.kernels.pages import zeroed
+from kvferry.kernels.portable import recoded
 
 
 class ReferenceStore(KVStore):

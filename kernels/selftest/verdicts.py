@@ -3,17 +3,15 @@
 import contextlib
 import hashlib
 import json
-import os
 import platform
 import shutil
 import sys
-import tempfile
 import time
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 
-from kvferry.kernels.host import cache_folder, processor
+from kvferry.kernels.host import cache_folder, processor, save_to_cache, source_digest
 from kvferry.kernels.selftest.process import SelfTest, first_failure
 
 FAILURE_SECONDS = 3600  # a failure may have been a full GPU or a busy host, so it is soon tried again
@@ -29,11 +27,8 @@ def failure_of(test: SelfTest, retry: bool = False) -> str | None:
             return f"{known} (on an earlier start; `kvferry doctor` tests it afresh)"
     failure = first_failure(test)
     verdict = str(failure) if failure else None
-    with contextlib.suppress(OSError):  # a read-only or full disk costs only the next start's time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump({"backend": test.candidate.name, "needs": repr(test.needs), "failure": verdict}, file)
-        os.replace(file.name, path)
+    record = {"backend": test.candidate.name, "needs": repr(test.needs), "failure": verdict}
+    save_to_cache(path, json.dumps(record).encode())
     return verdict
 
 
@@ -49,7 +44,7 @@ def _key(test: SelfTest) -> str:
     candidate = test.candidate
     for_options = (package for each in candidate.options if each.name in test.options for package in each.packages)
     packages = [_installation(package, tuple(sys.path)) for package in ("torch", *candidate.packages, *for_options)]
-    software = (_own_digest(), platform.python_version(), packages)
+    software = (source_digest(), platform.python_version(), packages)
     subject = (candidate.name, candidate.opener, test.options, test.checks, test.needs)
     return hashlib.sha256(repr((subject, software, test.gpu or processor())).encode()).hexdigest()[:32]
 
@@ -63,9 +58,3 @@ def _installation(package: str, _path: tuple[str, ...]) -> str:
         return package
     files = hashlib.sha256((distribution.read_text("RECORD") or "").encode()).hexdigest()
     return f"{package} {distribution.version} {files}"
-
-
-@cache
-def _own_digest() -> str:
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()

@@ -8,8 +8,8 @@ from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, QUANTIZING
 from kvferry.kernels.cpu import attention, draw, exchange, jit, pool, rowwise
 from kvferry.kernels.cpu.backend import CpuBackend
 from kvferry.kernels.cpu.products import embedding
-from kvferry.kernels.cpu.products.dots import Coding
 from kvferry.kernels.cpu.products.float_product import float_product
+from kvferry.kernels.cpu.products.integer_matrix import Coding
 from kvferry.kernels.cpu.products.integer_product import integer_product, round_inputs
 from kvferry.kernels.cpu.store import CpuStore
 from kvferry.kernels.cpu.target import Target, host

@@ -10,8 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from kvferry.kernels.contract import MemoryUse
-from kvferry.kernels.cuda.backend import CudaBackend
-from kvferry.kernels.cuda.paged import PagedAttention
+from kvferry.kernels.cuda.backend import CudaBackend, PagedAttention
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.devices import Placement
 

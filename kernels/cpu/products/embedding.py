@@ -1,17 +1,16 @@
 """Looks rows up in a packed matrix, so that a tied head needs no second copy of it."""
 
-from collections.abc import Callable
 from typing import Any, Generic, NamedTuple
 
 import torch
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import F32, I16, I32, Value
-from kvferry.kernels.cpu.products.dots import Coding
-from kvferry.kernels.cpu.products.integer_matrix import HALVES
+from kvferry.kernels.cpu.products.integer_matrix import HALVES, Coding
 from kvferry.kernels.cpu.products.integer_product import WeightArguments
 from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM, panel_start
-from kvferry.kernels.cpu.program import OperationCode, T, item_rows, read_record
+from kvferry.kernels.cpu.program import OperationCode, T, item_rows
+from kvferry.kernels.cpu.store import Reader
 from kvferry.kernels.cpu.target import Target
 
 
@@ -29,7 +28,7 @@ class EmbedArguments(NamedTuple, Generic[T]):
 
 def embed(module: Any, target: Target, form: torch.dtype | Coding) -> None:
     code = OperationCode(module, target)
-    given: EmbedArguments[Value] = read_record(code.record, EmbedArguments._fields, EmbedArguments)
+    given = code.read(EmbedArguments[Value])
     ids = code.select(given.by_position.differs(0), code.step.positions, code.step.token_ids).as_pointer(I32)
     for row in item_rows(code):
         wanted = ids[row] + given.offset
@@ -43,7 +42,7 @@ def embed(module: Any, target: Target, form: torch.dtype | Coding) -> None:
     code.finish()
 
 
-def _floats(given: EmbedArguments[Value], entry: Value, dtype: torch.dtype) -> Callable[[Value], Value]:
+def _floats(given: EmbedArguments[Value], entry: Value, dtype: torch.dtype) -> Reader:
     lanes = entry.code.lanes
     panel = 2 * lanes
     place = entry % lanes * 2 + entry % panel // lanes if dtype == torch.bfloat16 else entry % panel
@@ -53,15 +52,13 @@ def _floats(given: EmbedArguments[Value], entry: Value, dtype: torch.dtype) -> C
 
     def weight(column: Value) -> Value:
         stored = source[column * panel]
-        return numerics.widen(stored if dtype == torch.float32 else stored.cast("trunc", I16), dtype)
+        return numerics.widen(stored if dtype == torch.float32 else stored.trunc(I16), dtype)
 
     return weight
 
 
-def _integers(
-    code: OperationCode, given: EmbedArguments[Value], entry: Value, coding: Coding
-) -> Callable[[Value], Value]:
-    more: WeightArguments[Value] = read_record(code.record + 8 * len(given), WeightArguments._fields, WeightArguments)
+def _integers(code: OperationCode, given: EmbedArguments[Value], entry: Value, coding: Coding) -> Reader:
+    more = code.read(WeightArguments[Value])
     width, words, per_word = VECTORS_PER_ITEM * code.lanes, coding.words // HALVES, 32 // coding.bits
     operands = 32 // coding.operand_bits
 
@@ -76,9 +73,9 @@ def _integers(
         factors = more.factors.as_pointer(I16) + (group * ((1 + coding.has_lows) * width) + entry % width)
 
         def factor(number: int) -> Value:
-            return numerics.widen(factors[number * width].cast("trunc", I16), torch.bfloat16)
+            return numerics.widen(factors[number * width].trunc(I16), torch.bfloat16)
 
-        value = level.cast("sitofp", F32) * factor(0)
+        value = level.sitofp(F32) * factor(0)
         return value + factor(1) if coding.has_lows else value
 
     return weight

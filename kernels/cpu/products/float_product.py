@@ -44,7 +44,7 @@ def panel_vector(panel_row: Pointer, which: int, dtype: torch.dtype) -> Value:
     if dtype != torch.bfloat16:
         return numerics.widen((panel_row + which * panel_row.code.lanes).load(), dtype)
     words = panel_row.of(I32).load()
-    return (words & -0x10000 if which else words << 16).cast("bitcast", F32)
+    return (words & -0x10000 if which else words << 16).bitcast(F32)
 
 
 def _tile_function(module: Any, target: Target, dtype: torch.dtype) -> None:

@@ -11,11 +11,10 @@ import torch
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I16, I32, VOID, Code, Pointer, Value, Variable
-from kvferry.kernels.cpu.products.dots import LONGEST_WIDE_GROUP, Coding
-from kvferry.kernels.cpu.products.integer_matrix import EXPONENT, HALVES, STREAMS
+from kvferry.kernels.cpu.products.integer_matrix import EXPONENT, HALVES, LONGEST_WIDE_GROUP, STREAMS, Coding
 from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM
 from kvferry.kernels.cpu.products.product import Product
-from kvferry.kernels.cpu.program import OperationCode, T, item_rows, read_record
+from kvferry.kernels.cpu.program import OperationCode, T, item_rows
 from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.cpu.tiles import TILE_ROWS, Tile, row_tiles
 from kvferry.kernels.operands import Activation
@@ -45,7 +44,7 @@ def record_words(coding: Coding) -> int:
 
 def round_inputs(module: Any, target: Target, coding: Coding) -> None:
     code = OperationCode(module, target)
-    given: RoundArguments[Value] = read_record(code.record, RoundArguments._fields, RoundArguments)
+    given = code.read(RoundArguments[Value])
     padded, whole = code.stack(F32, coding.group), given.inputs // coding.group
 
     def round_group(x: Pointer, row: Value, group: Value) -> None:
@@ -55,7 +54,7 @@ def round_inputs(module: Any, target: Target, coding: Coding) -> None:
         inverse, operand = 1.0 / scale, I8 if coding.operand_bits == 8 else I16
         raised = [code.fma(each, inverse, numerics.ROUNDER) for each in values]
         for index, each in enumerate(raised):
-            (y.of(operand) + index * code.lanes).store(each.cast("bitcast", I32).cast("trunc", operand))
+            (y.of(operand) + index * code.lanes).store(each.bitcast(I32).trunc(operand))
         y[coding.operand_words] = scale
         if coding.offset or coding.has_lows:
             total = reduce(Value.__add__, (each - numerics.ROUNDER for each in raised)).fold(Value.__add__)
@@ -68,7 +67,7 @@ def round_inputs(module: Any, target: Target, coding: Coding) -> None:
         with code.when(whole * coding.group < given.inputs):
             for at in range(0, coding.group, code.lanes):
                 column = whole * coding.group + at
-                (padded + at).store((x + column).load(code.lane_numbers(column) < given.inputs.cast("trunc", I32)))
+                (padded + at).store((x + column).load(code.lane_numbers(column) < given.inputs.trunc(I32)))
             round_group(padded, row, whole)
     code.finish()
 
@@ -76,15 +75,15 @@ def round_inputs(module: Any, target: Target, coding: Coding) -> None:
 def _scale_for(values: list[Value], coding: Coding) -> Value:
     """Not finite if any value isn't, so that such a fault shows in the result."""
     code = values[0].code
-    sizes = reduce(code.max, (each.cast("bitcast", I32) & 0x7FFFFFFF for each in values))  # as integers, NaN is largest
-    least = sizes.fold(code.max).cast("bitcast", F32) * (1 / (2 ** (coding.operand_bits - 1) - 1))
+    sizes = reduce(code.max, (each.bitcast(I32) & 0x7FFFFFFF for each in values))  # as integers, NaN is largest
+    least = sizes.fold(code.max).bitcast(F32) * (1 / (2 ** (coding.operand_bits - 1) - 1))
     least = code.max(code.value(SMALLEST_SCALE), least)
     if coding.bits < 16:
         return least
     squares = reduce(lambda total, each: code.fma(each, each, total), values[1:], values[0] * values[0])
     by_length = code.intrinsic("sqrt", squares.fold(Value.__add__)) * (1 / LONGEST_WIDE_GROUP)
     # A power of two, so that the larger values keep all their bits if they have few.
-    return ((code.max(by_length, least) * 2.0).cast("bitcast", I32) & EXPONENT).cast("bitcast", F32)
+    return ((code.max(by_length, least) * 2.0).bitcast(I32) & EXPONENT).bitcast(F32)
 
 
 def integer_product(module: Any, target: Target, coding: Coding, activation: Activation | None, gated: bool) -> None:
@@ -92,7 +91,7 @@ def integer_product(module: Any, target: Target, coding: Coding, activation: Act
     code = OperationCode(module, target)
     product, width = Product(code, activation, gated), VECTORS_PER_ITEM * code.lanes
     given = product.given
-    weights: WeightArguments[Value] = read_record(product.more_arguments, WeightArguments._fields, WeightArguments)
+    weights = code.read(WeightArguments[Value])
     (first, end), sums = product.own_rows(), code.stack(F32, BLOCK_ROWS * width)
     with code.loop(0, (end - first) * width, code.lanes) as at:
         (sums + at).store(code.spread(0.0))
@@ -158,7 +157,7 @@ def _multiply(tile: Tile, coding: Coding, records: Pointer, weights: Pointer, st
     def add(word: Value, half: int, index: int) -> None:
         inputs = records + (word * coding.slices + (half * words * coding.slices + index))
         tile.add(
-            lambda row: inputs[row * record_words(coding)].cast("bitcast", I32),
+            lambda row: inputs[row * record_words(coding)].bitcast(I32),
             lambda n: coding.unpack((streams[n * HALVES + half] + word * code.lanes).load(), index),
         )
 
@@ -176,6 +175,6 @@ def _add_scaled(tile: Tile, coding: Coding, records: Pointer, factors: Pointer, 
         scale, total = (records[row * record_words(coding) + coding.operand_words + n] for n in range(2))
         for index, exact in enumerate(totals):
             place, own = sums + (row * width + index * code.lanes), factors + index * code.lanes
-            dot = exact.value.cast("sitofp", F32)
+            dot = exact.value.sitofp(F32)
             result = code.fma(code.fma(dot, scale, total) if coding.offset else dot * scale, own.load(), place.load())
             place.store(code.pin(code.fma((own + width).load(), total, result) if coding.has_lows else result))

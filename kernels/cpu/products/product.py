@@ -4,7 +4,7 @@ from typing import Generic, NamedTuple
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import F32, Pointer, Value
-from kvferry.kernels.cpu.program import OperationCode, T, read_record
+from kvferry.kernels.cpu.program import OperationCode, T
 from kvferry.kernels.cpu.tiles import TILE_ROWS
 from kvferry.kernels.operands import Activation
 
@@ -29,8 +29,7 @@ class Product:
 
     def __init__(self, code: OperationCode, activation: Activation | None, gated: bool) -> None:
         self.code, self.activation, self.gated = code, activation, gated
-        self.given: ProductArguments[Value] = read_record(code.record, ProductArguments._fields, ProductArguments)
-        self.more_arguments = code.record + 8 * len(self.given)
+        self.given = code.read(ProductArguments[Value])
         self.item = code.item % self.given.items
 
     def own_rows(self) -> tuple[Value, Value]:

@@ -3,9 +3,7 @@
 from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from torch import Tensor
 
-from kvferry.kernels.contract import Placement
-from kvferry.kernels.cuda.backend import CudaBackend
-from kvferry.kernels.cuda.paged import PagedAttention
+from kvferry.kernels.cuda.backend import PagedAttention
 from kvferry.kernels.cuda.staging import Staged
 from kvferry.kernels.operands import AttentionLayer
 
@@ -34,7 +32,3 @@ class Flash2Attention(PagedAttention):
                 **shared,
             )
         return result
-
-
-def open_backend(placement: Placement) -> CudaBackend:
-    return CudaBackend(placement, Flash2Attention)

@@ -3,9 +3,7 @@
 from flash_attn.cute import flash_attn_varlen_func
 from torch import Tensor
 
-from kvferry.kernels.contract import Placement
-from kvferry.kernels.cuda.backend import CudaBackend
-from kvferry.kernels.cuda.paged import PagedAttention
+from kvferry.kernels.cuda.backend import PagedAttention
 from kvferry.kernels.cuda.staging import Staged
 from kvferry.kernels.operands import AttentionLayer
 
@@ -27,7 +25,3 @@ class Flash4Attention(PagedAttention):
             softcap=layer.soft_cap or 0.0,
         )[0]
         return result
-
-
-def open_backend(placement: Placement) -> CudaBackend:
-    return CudaBackend(placement, Flash4Attention)

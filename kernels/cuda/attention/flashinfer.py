@@ -9,9 +9,7 @@ import torch
 from flashinfer import BatchPrefillWithPagedKVCacheWrapper
 from torch import Tensor
 
-from kvferry.kernels.contract import Placement
-from kvferry.kernels.cuda.backend import CudaBackend
-from kvferry.kernels.cuda.paged import PagedAttention
+from kvferry.kernels.cuda.backend import PagedAttention
 from kvferry.kernels.cuda.staging import Staged, Stager
 from kvferry.kernels.operands import AttentionLayer
 
@@ -121,7 +119,3 @@ class FlashInferAttention(PagedAttention):
             q_data_type=kind.dtype,
             kv_data_type=kind.dtype,
         )
-
-
-def open_backend(placement: Placement) -> CudaBackend:
-    return CudaBackend(placement, FlashInferAttention)

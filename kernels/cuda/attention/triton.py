@@ -14,10 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvferry.kernels.contract import Placement
-from kvferry.kernels.cuda.backend import CudaBackend
+from kvferry.kernels.cuda.backend import PagedAttention
 from kvferry.kernels.cuda.fused.kernels import tanh
-from kvferry.kernels.cuda.paged import PagedAttention
 from kvferry.kernels.cuda.staging import Staged
 from kvferry.kernels.operands import AttentionLayer
 
@@ -172,7 +170,3 @@ class TritonAttention(PagedAttention):
                 written, masses, result, pieces, DIM=dim, TILE_PARTS=MOST_PARTS, TILE_DIM=tile_dim
             )
         return result
-
-
-def open_backend(placement: Placement) -> CudaBackend:
-    return CudaBackend(placement, TritonAttention)

@@ -9,9 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvferry.kernels.contract import Placement
-from kvferry.kernels.cuda.backend import CudaBackend
-from kvferry.kernels.cuda.paged import PagedAttention
+from kvferry.kernels.cuda.backend import PagedAttention
 from kvferry.kernels.cuda.staging import Staged, Stager
 from kvferry.kernels.operands import AttentionLayer
 
@@ -73,12 +71,10 @@ class XformersAttention(PagedAttention):
             folded = bool(counts[run.start] == 1)
             rows = [share] * len(run) if folded else counts[run.start : run.stop].tolist()
             mask = self._fmha.BlockDiagonalMask.from_seqlens(rows, list(map(len, tokens)), device=self.streams.device)
-            if not folded:  # a lone row sees all that was gathered for it
-                mask = (
-                    mask.make_local_attention_from_bottomright(window)
-                    if window
-                    else mask.make_causal_from_bottomright()
-                )
+            if window and not folded:  # a lone row sees all that was gathered for it
+                mask = mask.make_local_attention_from_bottomright(window)
+            elif not folded:
+                mask = mask.make_causal_from_bottomright()
             span = slice(int(batch.starts[run.start]), int(batch.starts[run.stop]))
             yield Call(span, self.streams.upload(torch.from_numpy(np.concatenate(slots))), mask, folded)
 
@@ -106,7 +102,3 @@ def _runs(tokens: list[int], decodes: list[bool]) -> Iterator[range]:
             first, total = sequence, 0
         total += count
     yield range(first, len(tokens))
-
-
-def open_backend(placement: Placement) -> CudaBackend:
-    return CudaBackend(placement, XformersAttention)

@@ -1,6 +1,8 @@
 import inspect
+import pkgutil
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -10,12 +12,14 @@ from kvferry.engine.plan import SamplingMetadata
 from kvferry.engine.sampling.sampler import Sampler
 from kvferry.kernels import conformance
 from kvferry.kernels.conformance import ALL_CHECKS, BLOCKS, Case, Trial, WrongNumbers
+from kvferry.kernels.contract import Placement
 from kvferry.kernels.cuda import fused
 from kvferry.kernels.cuda.graphs import buckets
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.operands import Bounds, Draw
 from kvferry.kernels.reference import backend as reference
-from kvferry.kernels.reference.attention import ReferenceAttention
+from kvferry.kernels.reference.backend import ReferenceAttention
+from kvferry.kernels.registry import BUILT_IN
 from support.gpu import DenseAttention, TapedStreams, simulated
 
 SMALL = Case(4, 2, 8)
@@ -159,3 +163,15 @@ def test_the_sampler_keeps_its_tensors_on_the_device_and_reads_none_back(monkeyp
     assert tokens.is_meta and len(tokens) == 3
     with pytest.raises(NotImplementedError):
         wait()
+
+
+@pytest.mark.parametrize("candidate", [each for each in BUILT_IN if each.device == "cuda"], ids=lambda each: each.name)
+def test_every_candidate_opens_with_its_own_attention_kernel(monkeypatch, candidate):
+    module = candidate.opener.partition(":")[0]
+    for library in ("flash_attn", "flash_attn.cute", "flashinfer", "xformers", "xformers.ops"):
+        monkeypatch.setitem(sys.modules, library, Mock())
+    if candidate.name == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setattr("kvferry.kernels.cuda.backend.Streams", lambda _: TapedStreams())
+    attention = pkgutil.resolve_name(candidate.opener)(Placement()).attention
+    assert type(attention).__module__ == (reference.__name__ if candidate.name == "reference" else module)

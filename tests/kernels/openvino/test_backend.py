@@ -15,11 +15,10 @@ from kvferry.engine.request import Request
 from kvferry.engine.settings import EngineSettings
 from kvferry.kernels import host
 from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, Case, Trial
-from kvferry.kernels.encoding import recoded
 from kvferry.kernels.host import allowed_cores, multiplies_bfloat16
 from kvferry.kernels.openvino.backend import OpenVinoBackend
 from kvferry.kernels.openvino.library import ov
-from kvferry.kernels.portable import Unit
+from kvferry.kernels.portable import Unit, recoded
 from support.models import SMOLLM, downloaded, expected_logprobs, greedy, judge, largest_error, random_prompt, tiny
 
 slow = pytest.mark.slow
@@ -38,7 +37,7 @@ def load(model, **settings):
     return LLM(model, **usual | settings)
 
 
-def requests(llm):
+def run_requests(llm):
     """Cold, cached, swapped and forked."""
     outputs = [llm.generate(random_prompt(70), greedy(12))[0] for _ in range(2)]
     outputs += llm.generate([random_prompt(9 + seed, seed) for seed in range(8)], greedy(60))
@@ -60,7 +59,7 @@ def test_conformance(case):
 )
 def test_matches_transformers(name):
     with load(tiny(name), num_kv_blocks=20 if name == "gemma3" else 10) as llm:
-        assert max(largest_error(judge(tiny(name)), output) for output in requests(llm)) < 1e-3
+        assert max(largest_error(judge(tiny(name)), output) for output in run_requests(llm)) < 1e-3
 
 
 @slow
@@ -119,7 +118,7 @@ def test_a_u8_cache_is_swapped_and_shipped_without_loss():
         load(tiny("qwen2"), kv_cache_dtype="u8") as cramped,
         load(tiny("qwen2"), kv_cache_dtype="u8", num_kv_blocks=40, block_size=64) as roomy,
     ):
-        outputs = requests(cramped)
+        outputs = run_requests(cramped)
         assert 1e-3 < max(largest_error(judge(tiny("qwen2")), output) for output in outputs) < 0.15
 
         source, target = cramped.engine, roomy.engine
