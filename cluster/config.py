@@ -12,6 +12,7 @@ from kvferry.engine.sizes import Size
 from kvferry.engine.text.tools import FormatName
 
 Role = Literal["both", "prefill", "decode"]
+STAGES: tuple[Role, ...] = ("prefill", "decode")
 SAME_IN_EVERY_POOL = ("revision", "max_model_len", "generation_config")  # a stream must be able to move to any pool
 CACHE_SIZES = {"kv_cache_size", "num_kv_blocks"}  # either way of sizing replaces the other
 
@@ -99,7 +100,7 @@ class LimitSettings(Settings):
     max_queue: int = Field(default=4096, ge=1)
     """Prompts at each ingress that have had no token yet. Past it, requests get a 429."""
     max_unread_tokens: int = Field(default=32_768, ge=1)
-    """Tokens kept for a client that reads too slowly. Past it, its request is ended."""
+    """Events, of about a token each, kept for a client that reads too slowly. Past it, its request is ended."""
 
 
 class AppSettings(Settings):
@@ -139,8 +140,7 @@ class AppSettings(Settings):
 
     @model_validator(mode="after")
     def _check_roles(self) -> Self:
-        stages: tuple[Role, ...] = ("prefill", "decode")
-        for stage in stages:
+        for stage in STAGES:
             if not any(pool.does(stage) and not pool.overflow for pool in self.pools.values()):
                 raise ValueError(f"No pool does the {stage} without being overflow. Give one the role {stage} or both")
         return self

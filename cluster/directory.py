@@ -64,18 +64,12 @@ class ReplicaDirectory:
     def serving(self) -> list[ReplicaEntry]:
         return [replica for replica in self.replicas.values() if replica.is_serving]
 
-    def counters(self) -> dict[str, int]:
+    def counters(self) -> Counter[str]:
         """Those of a replica that died are as of its last answer."""
-        total = Counter(self._departed_counters)
-        for replica in self.replicas.values():
-            total.update(replica.status.counters)
-        return dict(total)
+        return sum((Counter(each.status.counters) for each in self.replicas.values()), self._departed_counters)
 
-    def timings(self) -> dict[str, float]:
-        total = Counter(self._departed_timings)
-        for replica in self.replicas.values():
-            total.update(replica.status.timings)
-        return dict(total)
+    def timings(self) -> Counter[str]:
+        return sum((Counter(each.status.timings) for each in self.replicas.values()), self._departed_timings)
 
     async def refresh(self) -> None:
         async with self._polling:
@@ -111,11 +105,8 @@ class ReplicaDirectory:
         answers: dict[str, ReplicaStatus] = {}
         conclusive = True
         try:
-            results = (
-                await self.handles[pool]
-                .broadcast("status")
-                .results_async(timeout_s=ANSWER_SECONDS, return_exceptions=True)
-            )
+            calls = self.handles[pool].broadcast("status")
+            results = await calls.results_async(timeout_s=ANSWER_SECONDS, return_exceptions=True)
             answers = {result.name: result for result in results if isinstance(result, ReplicaStatus)}
             conclusive = len(answers) == len(results)
         except RayServeException:  # it has no replica
@@ -133,11 +124,8 @@ class ReplicaDirectory:
     async def _ask_directly(self, replica: ReplicaEntry) -> bool:
         asked = time.monotonic()
         try:
-            self._hear(
-                replica,
-                ReplicaStatus(**(await rpc.call(replica.status.address, GetStatus(), ANSWER_SECONDS))[0]),
-                asked,
-            )
+            answer, _ = await rpc.call(replica.status.address, GetStatus(), ANSWER_SECONDS)
+            self._hear(replica, ReplicaStatus(**answer), asked)
         except rpc.RpcError as error:
             replica.doubted = time.monotonic()
             return isinstance(error.__cause__, TimeoutError) and replica.doubted - replica.heard < SILENT_SECONDS

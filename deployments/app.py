@@ -22,7 +22,6 @@ from kvferry.deployments.tokenizer import TokenizerDeployment
 from kvferry.engine.environment import warn_of_mistyped_variables
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.loading.identity import model_identity
-from kvferry.engine.loading.preflight import check_checkpoint
 from kvferry.engine.text.tokenizer import Tokenizer
 
 # Above any prompt that the ingress lets in. Serve's own limit is 4 MiB.
@@ -43,7 +42,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     local = anchored(settings)
     configs = resolve_pools(local, platforms)
     for resolved in {each.settings.load_format: each for each in configs.values()}.values():
-        check_checkpoint(resolved)
+        resolved.check_checkpoint()
     identities = {name: model_identity(resolved) for name, resolved in configs.items()}
     if len(set(identities.values())) > 1 and any(pool.role != "both" for pool in settings.pools.values()):
         raise ConfigError(
@@ -75,11 +74,10 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     front: dict[str, Any] = frontend_options(settings.frontend_resources) | {"num_replicas": settings.frontend_replicas}
     tokenizer = _deployment(TokenizerDeployment, "Tokenizer", **front).bind(model)
     detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", **front).bind(model, engines)
-    gateway = GatewaySpec(model, frozenset(identities.values()), manager)
+    gateway = GatewaySpec(model, frozenset(identities.values()), manager, tokenizer, detokenizer, engines)
     # gRPC holds a whole message before we can refuse it, by default up to 2 GiB. Replies share the limit.
     env = {"RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(min(max(4 * settings.limits.max_body_size, 64 << 20), 2**31 - 1))}
-    ingress = _deployment(IngressDeployment, "Ingress", env, **front)
-    return ingress.bind(gateway, tokenizer, detokenizer, engines)
+    return _deployment(IngressDeployment, "Ingress", env, **front).bind(gateway)
 
 
 def _deployment(kind: type, name: str, env: dict[str, str] | None = None, **options: Any) -> serve.Deployment:

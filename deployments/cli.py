@@ -3,7 +3,7 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -28,11 +28,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             f"there is no option '{unknown[0]}'. {suggestion(unknown[0].partition('=')[0], known)}"
         )
     log_to_stderr()
-    engine = {
-        name: getattr(args, name) for name in EngineSettings.model_fields if getattr(args, name, None) is not None
-    }
     try:
-        return int(args.run(args, engine))
+        return int(args.run(args, _given(args, EngineSettings.model_fields)))
     except (ConfigError, InvalidRequest) as error:
         print(f"kvferry: {error}", file=sys.stderr)
         return 1
@@ -110,18 +107,21 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _app_flags(args: argparse.Namespace) -> dict[str, Any]:
-    return {key: getattr(args, key) for key in ("served_model_name", "pooling") if getattr(args, key)}
+def _given(args: argparse.Namespace, keys: Iterable[str]) -> dict[str, Any]:
+    return {key: value for key in keys if (value := getattr(args, key, None)) is not None}
+
+
+def _serve_file(args: argparse.Namespace, engine: dict[str, Any]) -> ServeFile:
+    file = ServeFile.of(args.target)
+    file.override(engine, _given(args, ("min_replicas", "max_replicas")))
+    file.args |= _given(args, ("served_model_name", "pooling"))
+    return file
 
 
 def _serve(args: argparse.Namespace, engine: dict[str, Any]) -> int:
     from kvferry.deployments.commands.launcher import launch
 
-    file = ServeFile.of(args.target)
-    file.override(
-        engine, {key: getattr(args, key) for key in ("min_replicas", "max_replicas") if getattr(args, key) is not None}
-    )
-    file.args |= _app_flags(args)
+    file = _serve_file(args, engine)
     port = file.http_options.get("port", 8000) if args.port is None else args.port
     grpc_port = file.grpc_options.get("port", 9000) if args.grpc_port is None else args.grpc_port
     if args.api_key is not None:
@@ -138,9 +138,7 @@ def _chat(args: argparse.Namespace, _: dict[str, Any]) -> int:
 
 
 def _batch(args: argparse.Namespace, engine: dict[str, Any]) -> int:
-    file = ServeFile.of(args.target)
-    file.override(engine, {})
-    settings = AppSettings.parse(file.args | _app_flags(args))
+    settings = AppSettings.parse(_serve_file(args, engine).args)
     from kvferry.deployments.commands.batch import run_batch
 
     return run_batch(args.source, args.output, settings)
@@ -153,9 +151,7 @@ def _doctor(args: argparse.Namespace, engine: dict[str, Any]) -> int:
 
 
 def _plan(args: argparse.Namespace, engine: dict[str, Any]) -> int:
-    file = ServeFile.of(args.target)
-    file.override(engine, {})
-    settings = AppSettings.parse(file.args)
+    settings = AppSettings.parse(_serve_file(args, engine).args)
     from kvferry.deployments.commands.plan import print_plan
 
     return print_plan(settings, args.gpu_memory)

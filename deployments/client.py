@@ -6,12 +6,15 @@ Failures raise `grpc.RpcError`, whose `code()` and `details()` say what went wro
 import json
 import os
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
 import grpc
 
 from kvferry.deployments.grpc import inference_pb2 as pb
 from kvferry.deployments.grpc.inference_pb2_grpc import InferenceStub
+
+if TYPE_CHECKING:
+    from kvferry.deployments.grpc.inference_pb2_grpc import InferenceAsyncStub
 
 DEFAULT_TARGET = "127.0.0.1:9000"
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]  # many embeddings pass gRPC's 4 MiB
@@ -48,16 +51,7 @@ class Sampling(TypedDict, total=False):
 
 
 class _Connection:
-    def __init__(self, api_key: str | None, timeout: float | None) -> None:
-        key = os.environ.get("KVFERRY_API_KEY", "").strip() if api_key is None else api_key
-        self._options: dict[str, Any] = {
-            "metadata": (("authorization", f"Bearer {key}"),) if key else (),
-            "timeout": timeout,
-        }
-
-
-class Client(_Connection):
-    """`api_key` defaults to KVFERRY_API_KEY. `timeout` is each call's, in seconds. `credentials` turn on TLS."""
+    _grpc: Any = grpc  # or its asyncio twin
 
     def __init__(
         self,
@@ -67,13 +61,20 @@ class Client(_Connection):
         timeout: float | None = None,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
-        super().__init__(api_key, timeout)
-        self._channel = (
-            grpc.secure_channel(target, credentials, CHANNEL_OPTIONS)
-            if credentials
-            else grpc.insecure_channel(target, CHANNEL_OPTIONS)
-        )
-        self._stub = InferenceStub(self._channel)
+        key = os.environ.get("KVFERRY_API_KEY", "").strip() if api_key is None else api_key
+        metadata = (("authorization", f"Bearer {key}"),) if key else ()
+        self._options: dict[str, Any] = {"metadata": metadata, "timeout": timeout}
+        if credentials:
+            self._channel = self._grpc.secure_channel(target, credentials, CHANNEL_OPTIONS)
+        else:
+            self._channel = self._grpc.insecure_channel(target, CHANNEL_OPTIONS)
+        self._stub: Any = InferenceStub(self._channel)
+
+
+class Client(_Connection):
+    """`api_key` defaults to KVFERRY_API_KEY. `timeout` is each call's, in seconds. `credentials` turn on TLS."""
+
+    _stub: InferenceStub
 
     def generate(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> pb.GenerateResponse:
         """A prompt is text, token ids, or messages with `role` and `content`."""
@@ -109,22 +110,8 @@ class Client(_Connection):
 class AsyncClient(_Connection):
     """`Client` for asyncio. Create it inside the event loop."""
 
-    def __init__(
-        self,
-        target: str = DEFAULT_TARGET,
-        *,
-        api_key: str | None = None,
-        timeout: float | None = None,
-        credentials: grpc.ChannelCredentials | None = None,
-    ) -> None:
-        super().__init__(api_key, timeout)
-        aio = grpc.aio
-        self._channel = (
-            aio.secure_channel(target, credentials, CHANNEL_OPTIONS)
-            if credentials
-            else aio.insecure_channel(target, CHANNEL_OPTIONS)
-        )
-        self._stub = InferenceStub(self._channel)
+    _grpc = grpc.aio
+    _stub: "InferenceAsyncStub"
 
     async def generate(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> pb.GenerateResponse:
         return await self._stub.Generate(_generation(prompt, sampling), **self._options)

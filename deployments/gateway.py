@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from kvferry.cluster.config import Role
+from kvferry.cluster.config import STAGES
 from kvferry.cluster.directory import ANSWER_SECONDS, ReplicaDirectory
 from kvferry.cluster.kv_transfer import rpc
 from kvferry.cluster.manager_actor import ManagerActor, ManagerSpec, ManagerView
@@ -36,20 +36,18 @@ class GatewaySpec:
     model: ServedModel
     identities: frozenset[bytes]
     manager: ManagerSpec
+    # Bound deployments, which Serve turns into handles.
+    tokenizer: Any
+    detokenizer: Any
+    engines: Mapping[str, Any]
 
 
 class Gateway:
-    def __init__(
-        self,
-        spec: GatewaySpec,
-        tokenizer: DeploymentHandle[Any],
-        detokenizer: DeploymentHandle[Any],
-        engines: Mapping[str, DeploymentHandle[Any]],
-    ) -> None:
+    def __init__(self, spec: GatewaySpec) -> None:
         self.model, self.key, self._settings = spec.model, ApiKey(), spec.model.settings
-        self._processor, self._tokenizer, self._detokenizer = Processor(spec.model), tokenizer, detokenizer
-        self.directory = ReplicaDirectory(self._settings.pools, engines, spec.manager.connect())
-        router = Router(self.directory, detokenizer, spec.identities, self._settings.replica_wait_s)
+        self._processor, self._tokenizer, self._detokenizer = Processor(spec.model), spec.tokenizer, spec.detokenizer
+        self.directory = ReplicaDirectory(self._settings.pools, spec.engines, spec.manager.connect())
+        router = Router(self.directory, spec.detokenizer, spec.identities, self._settings.replica_wait_s)
         self.dispatcher = Dispatcher(router, self._settings.limits)
         self._manager_pid: int | None = None
         self.key.warn_if_exposed()
@@ -89,8 +87,7 @@ class Gateway:
         problems = [f"The {name} doesn't answer." for name, ok in zip(calls, answered, strict=True) if not ok]
         up = {replica.status.pool for replica in self.directory.serving}
         failed = {replica.status.pool for replica in self.directory.replicas.values() if replica.status.failure}
-        stages: tuple[Role, ...] = ("prefill", "decode")
-        for stage in stages:
+        for stage in STAGES:
             pools = {name: pool for name, pool in self._settings.pools.items() if pool.does(stage)}
             if not any(name in up or (pool.min_replicas == 0 and name not in failed) for name, pool in pools.items()):
                 problems.append(f"No engine replica is ready to {stage}.")

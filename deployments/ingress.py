@@ -1,11 +1,7 @@
 """The Ingress deployment: the protocols, in front of one gateway."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from fastapi import FastAPI
 from ray import serve
-from ray.serve.handle import DeploymentHandle
 
 from kvferry.cluster.tasks import spawn
 from kvferry.deployments.gateway import Gateway, GatewaySpec
@@ -21,15 +17,9 @@ ROUTES = (openai.add_routes, monitoring.add_routes)
 
 @serve.ingress()
 class IngressDeployment(GrpcMethods):
-    async def __init__(  # type: ignore[misc]
-        self,
-        spec: GatewaySpec,
-        tokenizer: DeploymentHandle[Any],
-        detokenizer: DeploymentHandle[Any],
-        engines: Mapping[str, DeploymentHandle[Any]],
-    ) -> None:
+    async def __init__(self, spec: GatewaySpec) -> None:  # type: ignore[misc]
         log_to_stderr()
-        self.gateway = Gateway(spec, tokenizer, detokenizer, engines)
+        self.gateway = Gateway(spec)
         self._tasks = [spawn(self.gateway.dispatcher.watch()), spawn(log_activity(self.gateway.cluster))]
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -3,26 +3,9 @@
 from array import array
 from collections.abc import Iterable
 
+from kvferry.engine.cache.changes import Advanced, Change, Drew, Fetched, Filled, Forked, HandedOff, Preempted, Released
 from kvferry.engine.cache.layout import HOLE, CacheLayout
-from kvferry.engine.cache.messages import (
-    Admission,
-    Advanced,
-    Ask,
-    Change,
-    Copy,
-    Drew,
-    Fetched,
-    Filled,
-    Forked,
-    Grant,
-    HandedOff,
-    Handoff,
-    Home,
-    Preempted,
-    Released,
-    Report,
-    Snapshot,
-)
+from kvferry.engine.cache.messages import Admission, Ask, Copy, Grant, Handoff, Home, Report, Snapshot
 from kvferry.engine.sequence import BlockTables, Sequence, Status
 
 LOOKAHEAD = 32  # tokens that each sequence can generate without hearing from the manager
@@ -210,15 +193,12 @@ class Lease:
         return sum(max(0, blocks - len(table)) + sequence.tables.shares_last for table in sequence.tables.groups)
 
     def _ask(self, sequence: Sequence) -> Ask:
+        has_run = sequence.generated or sequence.computed
         return Ask(
             sequence=sequence.id,
             tokens=len(sequence.tokens),
             keys=sequence.keys.between(sequence.tokens, 0, sequence.reusable) if sequence.keys else [],
-            purpose="warm"
-            if sequence.request.prefetch
-            else "resume"
-            if sequence.generated or sequence.computed
-            else "new",
+            purpose="warm" if sequence.request.prefetch else "resume" if has_run else "new",
             may_fetch=sequence.status is Status.WAITING,
             received=sequence.received and (sequence.received.start, sequence.received.end),
             handoff=sequence.handoff,

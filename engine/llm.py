@@ -19,10 +19,9 @@ from kvferry.engine.core import local_link, start_engine
 from kvferry.engine.counters import Counters
 from kvferry.engine.environment import warn_of_mistyped_variables
 from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.execution.executor import in_process
 from kvferry.engine.execution.spawned import SpawnedRanks
-from kvferry.engine.execution.threaded import in_process
 from kvferry.engine.loading.embedding import EmbeddingConfig, read_embedding_config
-from kvferry.engine.loading.preflight import check_checkpoint
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.outputs import (
     CompletionOutput,
@@ -50,7 +49,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], *, skip_tokenizer_init: bool = False, **settings: Any) -> None:
         warn_of_mistyped_variables()
         resolved = self.resolved = ResolvedConfig.of(os.fspath(model), EngineSettings.parse(settings))
-        check_checkpoint(resolved)
+        resolved.check_checkpoint()
         self.tokenizer = None if skip_tokenizer_init else Tokenizer(resolved.source)
         executor = in_process(resolved) if resolved.settings.in_one_process else SpawnedRanks(resolved)
         self.cache_manager = CacheManager()
@@ -138,7 +137,8 @@ class LLM:
             try:
                 while True:
                     for request in itertools.islice(pending, max(0, scheduler.max_num_seqs - len(scheduler.waiting))):
-                        scheduler.add(request, self._grammars.matchers(request) if request.grammar else None)
+                        matchers = self._check_grammar.grammars.matchers(request) if request.grammar else None
+                        scheduler.add(request, matchers)
                         if detokenizer:
                             detokenizer.open(request)
                     if scheduler.is_idle:
@@ -176,13 +176,9 @@ class LLM:
         return {**given, "prompt_token_ids": ids}
 
     @cached_property
-    def _grammars(self) -> Grammars:
-        self._need_tokenizer()
-        return Grammars.of(self.resolved.source, self.limits)
-
-    @cached_property
     def _check_grammar(self) -> GrammarCheck:
-        return GrammarCheck(self._grammars)
+        self._need_tokenizer()
+        return GrammarCheck(Grammars.of(self.resolved.source, self.limits))
 
     def _need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

@@ -5,7 +5,7 @@ import contextlib
 import time
 from collections.abc import AsyncIterator
 
-from kvferry.cluster.messages import Notice
+from kvferry.cluster.messages import Notice, Opened
 from kvferry.engine.errors import EngineFailure
 
 LINGER_SECONDS = 3.0  # an idle stream stays open for the next request; an endless one would block a drain
@@ -29,11 +29,8 @@ class Outbox:
 
     def put(self, notice: Notice) -> None:
         self._notices.append(notice)
-        self._due.set()
-
-    def hold(self, notice: Notice) -> None:
-        """Let it go with the next message."""
-        self._notices.append(notice)
+        if not isinstance(notice, Opened):  # which can wait for its request's first token
+            self._due.set()
 
     def fail(self, reason: str) -> None:
         self._failure = reason

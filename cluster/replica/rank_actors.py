@@ -1,7 +1,6 @@
 """Tensor-parallel ranks as Ray actors, in their replica's placement group."""
 
 import os
-import time
 from typing import Any
 
 import ray
@@ -68,13 +67,10 @@ class RankActors(Executor):
 
     def _gather(self, pending: list[Any], seconds: float | None = None) -> list[Any]:
         """`ray.get` raises as soon as any rank fails, though the others may be waiting for it."""
-        start = time.monotonic()
         try:
             return list(ray.get(pending, timeout=seconds))
         except GetTimeoutError:
-            raise EngineFailure(
-                f"A tensor-parallel rank hasn't answered for {time.monotonic() - start:.0f} s."
-            ) from None
+            raise EngineFailure(f"A tensor-parallel rank hasn't answered for {seconds} s.") from None
         except RayError as error:
             self.close()
             if isinstance(error, RayTaskError) and isinstance(error.cause, ConfigError):

@@ -27,8 +27,7 @@ from kvferry.cluster.tiers.actor import TierActor, connect_tier
 from kvferry.engine.cache.messages import Fetch, Grant, Report, Wanted
 from kvferry.engine.core import Engine, Link, start_engine
 from kvferry.engine.errors import EngineFailure
-from kvferry.engine.execution.executor import Executor
-from kvferry.engine.execution.threaded import in_process
+from kvferry.engine.execution.executor import Executor, in_process
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.params import SamplingParams
 from kvferry.engine.request import Limits, Request

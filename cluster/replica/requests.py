@@ -59,7 +59,7 @@ class ReplicaRequests:
         channel, request, phase, handoffs, waited = submission
         outbox = self._outboxes[channel]
         outbox.requests.add(request.id)
-        outbox.hold(Opened(replace(request, prompt=request.prompt[-CONTEXT_TOKENS:], grammar=None)))
+        outbox.put(Opened(replace(request, prompt=request.prompt[-CONTEXT_TOKENS:], grammar=None)))
         self._channel_of[request.id] = channel
 
         since = time.monotonic() - waited

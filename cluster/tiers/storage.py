@@ -55,9 +55,8 @@ class DiskTier:
             self._make_folder()
             for entry in os.scandir(self.folder):
                 if match := FILE_NAME.fullmatch(entry.name):
-                    found.append(
-                        (entry.stat().st_mtime_ns, (int(match[2]), bytes.fromhex(match[1])), entry.stat().st_size)
-                    )
+                    name, status = (int(match[2]), bytes.fromhex(match[1])), entry.stat()
+                    found.append((status.st_mtime_ns, name, status.st_size))
                 elif entry.name.endswith(".partial"):
                     os.unlink(entry.path)
         except OSError as error:

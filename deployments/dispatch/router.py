@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from ray.exceptions import RayError
@@ -23,31 +24,27 @@ from kvferry.engine.request import Request
 LOCATE_SECONDS = 0.05  # a slow cache manager costs a request its affinity, and no more
 
 
+@dataclass
 class Router:
-    def __init__(
-        self,
-        directory: ReplicaDirectory,
-        detokenizer: DeploymentHandle[Any],
-        identities: Collection[bytes],
-        wait_seconds: float,
-    ) -> None:
-        self.directory, self._detokenizer = directory, detokenizer
-        self._identities, self._wait_seconds = identities, wait_seconds
-        self._channels: dict[str, Channel] = {}
+    directory: ReplicaDirectory
+    detokenizer: DeploymentHandle[Any]
+    identities: Collection[bytes]
+    wait_seconds: float
+    _channels: dict[str, Channel] = field(default_factory=dict)
 
     async def channel_for(self, request: Request, stage: Role, by_prefix: bool) -> Channel:
         """The channel to the best replica for this stage. It waits for one to come up."""
         cached = await self._locate(request) if by_prefix and len(self.directory.serving) > 1 else {}
         try:
-            async with asyncio.timeout(self._wait_seconds):
+            async with asyncio.timeout(self.wait_seconds):
                 while (replica := self._route(stage, cached)) is None:
                     await self.directory.next_refresh()
         except TimeoutError:
-            message = f"No engine replica came up within {self._wait_seconds:g} s. See the server's log."
+            message = f"No engine replica came up within {self.wait_seconds:g} s. See the server's log."
             raise Unavailable(message, 503) from None
         name, pool = replica.status.name, replica.status.pool
         if name not in self._channels or self._channels[name].is_broken:
-            self._channels[name] = Channel(replica, self.directory.handles[pool], self._detokenizer)
+            self._channels[name] = Channel(replica, self.directory.handles[pool], self.detokenizer)
         return self._channels[name]
 
     def stage_of(self, replica: ReplicaEntry) -> Role:
@@ -82,7 +79,7 @@ class Router:
 
     async def _locate(self, request: Request) -> dict[str, int]:
         prompt = request.prompt
-        chains = [PrefixKeys(each, request.cache_salt).between(prompt, 0, len(prompt) - 1) for each in self._identities]
+        chains = [PrefixKeys(each, request.cache_salt).between(prompt, 0, len(prompt) - 1) for each in self.identities]
         if any(chains):
             with suppress(RayError, TimeoutError):
                 async with asyncio.timeout(LOCATE_SECONDS):

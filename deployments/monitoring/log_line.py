@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 SECONDS = 10
+LINE = "Running %d, waiting %d, swapped %d. KV in use: %.1f%%. %.1f tokens/s on %d replica(s)."
 
 logger = logging.getLogger(__name__)
 
@@ -20,16 +21,7 @@ async def log_activity(look: Callable[[], Awaitable[dict[str, Any]]]) -> None:
         running, waiting, swapped = (sum(each[key] for each in replicas) for key in ("running", "waiting", "swapped"))
         held, total = (sum(each["blocks"][key] for each in replicas if each["blocks"]) for key in ("held", "total"))
         if tokens is not None and (running or waiting or cluster["queued"] or generated != tokens):
-            logger.info(
-                "Running %d, waiting %d, swapped %d. KV in use: %.1f%%. %.1f tokens/s on %d replica(s).",
-                *(
-                    running,
-                    waiting,
-                    swapped,
-                    100 * held / max(1, total),
-                    (generated - tokens) / (now - then),
-                    len(replicas),
-                ),
-            )
+            in_use, rate = 100 * held / max(1, total), (generated - tokens) / (now - then)
+            logger.info(LINE, running, waiting, swapped, in_use, rate, len(replicas))
         tokens, then = generated, now
         await asyncio.sleep(SECONDS)

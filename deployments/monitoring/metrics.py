@@ -8,24 +8,9 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from kvferry.cluster.timings import Kind, histogram
+from kvferry.engine.counters import Counters
 
-COUNTERS = {
-    "steps": "Engine steps.",
-    "generated_tokens": "Tokens sampled.",
-    "prefill_tokens": "Prompt tokens computed, and tokens computed again.",
-    "cached_tokens": "Prompt tokens that were taken from a cache.",
-    "guessed_tokens": "Tokens that speculation guessed.",
-    "accepted_tokens": "Guesses that were right.",
-    "preemptions": "Sequences stopped for lack of blocks.",
-    "recomputed_tokens": "Tokens whose KV was dropped at a preemption.",
-    "copied_blocks": "Blocks copied on write.",
-    "swapped_out_blocks": "Blocks moved to swap space.",
-    "swapped_in_blocks": "Blocks moved back from swap space.",
-    "transferred_blocks": "Blocks brought in from another replica or a tier.",
-    "spilled_blocks": "Blocks evicted to a tier.",
-    "migrations": "Requests taken over from a live replica.",
-    "resumes": "Requests taken over after a crash.",
-}
+COUNTERS = {name: kind.__metadata__[0] for name, kind in Counters.__annotations__.items()}
 TIMINGS: dict[Kind, tuple[str, str]] = {
     "first_token": ("time_to_first_token_seconds", "From a tokenized request to its first token."),
     "between_tokens": ("time_between_tokens_seconds", "Between a request's tokens, moves and crashes included."),
@@ -46,9 +31,8 @@ def _totals(cluster: Mapping[str, Any], timings: Mapping[str, float]) -> Iterato
         yield CounterMetricFamily(f"kvferry_{name}", COUNTERS[name], count)
     for kind, (name, meaning) in TIMINGS.items():
         buckets, total = histogram(timings, kind)
-        yield HistogramMetricFamily(
-            f"kvferry_{name}", meaning, [(str(le).replace("inf", "+Inf"), n) for le, n in buckets], total
-        )
+        labelled = [(str(bound).replace("inf", "+Inf"), count) for bound, count in buckets]
+        yield HistogramMetricFamily(f"kvferry_{name}", meaning, labelled, total)
 
 
 def _levels(cluster: Mapping[str, Any]) -> Iterator[Metric]:
@@ -85,12 +69,7 @@ def _levels(cluster: Mapping[str, Any]) -> Iterator[Metric]:
         ("prefix_hit_ratio", "The share of prompt tokens that came from a cache, since the start.", [], {(): hit_rate}),
         ("gpu_memory_used_bytes", "From NVML.", ["gpu"], by_gpu("used_bytes")),
         ("gpu_memory_total_bytes", "From NVML.", ["gpu"], by_gpu("total_bytes")),
-        (
-            "gpu_utilization_ratio",
-            "The share of time in which a kernel ran, from NVML.",
-            ["gpu"],
-            by_gpu("utilization"),
-        ),
+        ("gpu_utilization_ratio", "The share of time that kernels ran, from NVML.", ["gpu"], by_gpu("utilization")),
     ]
     for name, meaning, labels, values in gauges:
         gauge = GaugeMetricFamily(f"kvferry_{name}", meaning, labels=labels)

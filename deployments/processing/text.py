@@ -76,16 +76,12 @@ class TextProcessor:
     def _grammar(self, request: InferenceRequest) -> str:
         constraint, kind = request.params.structured_outputs, FORMATS[self._model.tool_format]
         reply = expression(constraint) if constraint else None
-        calls = request.tool_use and call_grammar(request.tool_use, kind, self._grammars.marker, reply)
+        calls = request.tool_use and call_grammar(request.tool_use, kind, self._check.grammars.marker, reply)
         return self._check(calls or f"start: {reply}", request.constraint_field)
 
     @cached_property
-    def _grammars(self) -> Grammars:
-        return Grammars.of(self._model.source, self._model.limits)
-
-    @cached_property
     def _check(self) -> GrammarCheck:
-        return GrammarCheck(self._grammars)
+        return GrammarCheck(Grammars.of(self._model.source, self._model.limits))
 
 
 def load_tokenizer(model: ServedModel) -> "Tokenizer":

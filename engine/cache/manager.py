@@ -3,8 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from kvferry.engine.cache.changes import Fetched, Released
 from kvferry.engine.cache.keys import KEY_TOKENS
-from kvferry.engine.cache.messages import Ask, Fetch, Fetched, Grant, Released, Report, Wanted
+from kvferry.engine.cache.messages import Ask, Fetch, Grant, Report, Wanted
 from kvferry.engine.cache.pool import Name
 from kvferry.engine.cache.prefixes import HotPrefixes, longest_prefix
 from kvferry.engine.cache.tables import ReplicaTables

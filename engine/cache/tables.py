@@ -3,27 +3,10 @@
 from collections import Counter
 from typing import NamedTuple
 
+from kvferry.engine.cache.changes import Advanced, Change, Drew, Fetched, Filled, Forked, HandedOff, Preempted, Released
 from kvferry.engine.cache.keys import KEY_TOKENS, NO_KEY
 from kvferry.engine.cache.layout import HOLE
-from kvferry.engine.cache.messages import (
-    Admission,
-    Advanced,
-    Ask,
-    Change,
-    Copy,
-    Drew,
-    Fetched,
-    Filled,
-    Forked,
-    Grant,
-    HandedOff,
-    Preempted,
-    Released,
-    Report,
-    Snapshot,
-    Tables,
-    Wanted,
-)
+from kvferry.engine.cache.messages import Admission, Ask, Copy, Grant, Report, Snapshot, Tables, Wanted
 from kvferry.engine.cache.pool import BlockPool
 from kvferry.engine.cache.prefixes import longest_prefix
 

@@ -83,10 +83,6 @@ def size_cache(resolved: ResolvedConfig, default_bytes: int, quiet: bool = False
                 f"Raise {remedy} or lower max_model_len."
             )
         if not quiet:
-            logger.warning(
-                "The KV cache limits the context to %s tokens. For the model's %s, raise %s.",
-                f"{fits:,}",
-                f"{wanted:,}",
-                remedy,
-            )
+            limit = f"The KV cache limits the context to {fits:,} tokens"
+            logger.warning("%s. For the model's %s, raise %s.", limit, f"{wanted:,}", remedy)
     return layout, fits

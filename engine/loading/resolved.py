@@ -12,7 +12,7 @@ from kvferry.engine.errors import ConfigError
 from kvferry.engine.loading.checkpoint import Checkpoint
 from kvferry.engine.loading.config import describe, is_bare, read_config
 from kvferry.engine.loading.embedding import MODULES
-from kvferry.engine.loading.exports import export_files
+from kvferry.engine.loading.exports import check_export, export_files
 from kvferry.engine.loading.generation import GenerationConfig, read_generation_config
 from kvferry.engine.loading.source import ModelSource
 from kvferry.engine.loading.weight_files import stored_tensors, weight_files
@@ -58,6 +58,15 @@ class ResolvedConfig:
         WeightMap(spec, Shard(ranks=settings.tensor_parallel_size))  # each part refuses a split that it can't make
         generation = read_generation_config(source, config, settings.generation_config == "auto")
         return cls(source, settings, spec, platform, dtype, kv_dtype, generation)
+
+    def check_checkpoint(self) -> None:
+        """Compare it with its config, before any weight is read or downloaded."""
+        if self.settings.load_format == "dummy":
+            return
+        if self.source.export:
+            check_export(self.source)
+        elif tensors := stored_tensors(self.source, self.spec):
+            tensors.fit(self.spec, self.source.model)
 
     def limits(self, max_model_len: int, more_eos_ids: frozenset[int]) -> Limits:
         generation, spec = self.generation, self.spec

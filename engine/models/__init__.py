@@ -1,1 +1,1 @@
-"""One decoder, a short description for each family, and checkpoint loading."""
+"""One decoder, the parts that its layers are made of, and a short description of each family."""

@@ -24,7 +24,7 @@ class GrammarCheck:
     """Any thread may call it. Each that does at the same time gets a child of its own."""
 
     def __init__(self, grammars: Grammars) -> None:
-        self._grammars = grammars
+        self.grammars = grammars
         self._idle: queue.SimpleQueue[Child] = queue.SimpleQueue()
         self._problem = lru_cache(64)(self._ask)
 
@@ -39,7 +39,7 @@ class GrammarCheck:
             child = self._idle.get_nowait()
         except queue.Empty:
             child = Child(__name__)
-            child.connection.send(self._grammars.arguments)
+            child.connection.send(self.grammars.arguments)
         child.connection.send(grammar)
         problem: str | None = child.connection.recv()
         self._idle.put(child)

@@ -1,4 +1,4 @@
-"""Guesses a sequence's next tokens from what followed its last few tokens when they occurred before."""
+"""Drafts a sequence's next tokens from what followed its last few tokens when they occurred before."""
 
 import sys
 
@@ -11,7 +11,7 @@ FREE_ROWS = 8  # a step's reading of the weights takes about as long as computin
 
 
 class NgramProposer:
-    """It learns from every token, guessed or not, so it backs off and recovers at no cost."""
+    """It learns from every token, drafted or not, so it backs off and recovers at no cost."""
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, since a string's search is fast

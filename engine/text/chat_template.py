@@ -21,6 +21,13 @@ ID_LENGTH = 9  # of a call, which Mistral's templates insist on
 NO_PARAMETERS = {"type": "object", "properties": {}}
 PROBE_NAME = "probe_function"
 PROBE_TOOL = {"type": "function", "function": {"name": PROBE_NAME, "description": "d", "parameters": NO_PARAMETERS}}
+ORDERS = {
+    "plain": ["user"],
+    "system": ["system", "user"],
+    "later system": ["system", "system", "user", "assistant", "system", "user"],
+    "repeats": ["user", "user", "assistant", "assistant", "user"],
+    "greeting": ["assistant", "user"],
+}
 
 
 class ChatTemplate:
@@ -32,7 +39,7 @@ class ChatTemplate:
     def apply(self, messages: Sequence[Message], tools: Sequence[Message], **options: Any) -> str:
         """Write normalized messages as a prompt."""
         # A template that needs variables of the request's own can't be probed.
-        if self._can_be_probed:
+        if "plain" in self._takes:
             text = self._fit_and_render(list(messages), tools, options)
         else:
             text = self._render(messages, **options | ({"tools": tools} if tools else {}))
@@ -63,18 +70,18 @@ class ChatTemplate:
         for message in messages:
             role, last = message["role"], fitted[-1] if fitted else {}
             merge = role == last.get("role") and "tool_calls" not in last
-            folded = role == "system" and not self._takes_system_after(fitted)
+            folded = role == "system" and ("later system" if fitted else "system") not in self._takes
             if folded and not merge:
                 message = {**message, "role": "user"}
                 merge = last.get("role") == "user"
             elif not folded:
-                merge = merge and role in ("user", "assistant") and (follows_folded or not self._takes_repeats)
+                merge = merge and role in ("user", "assistant") and (follows_folded or "repeats" not in self._takes)
             follows_folded = folded
             if merge:
                 content = "\n\n".join(filter(None, (last["content"], message["content"])))
                 fitted[-1] = {**last, **message, "content": content}
                 continue
-            if role == "assistant" and len(fitted) == (last.get("role") == "system") and not self._takes_greeting:
+            if role == "assistant" and len(fitted) == (last.get("role") == "system") and "greeting" not in self._takes:
                 fitted.append(_turn("user", ""))
             elif message["role"] == "user" and last.get("role") == "tool" and not self._takes_user_after_result:
                 fitted.append(_turn("assistant", ""))
@@ -92,28 +99,11 @@ class ChatTemplate:
 
     # The probes.
 
-    def _takes_system_after(self, earlier: list[Message]) -> bool:
-        return self._takes_later_system if earlier else self._takes_system
-
     @cached_property
-    def _can_be_probed(self) -> bool:
-        return self._keeps(_turns("user"))
-
-    @cached_property
-    def _takes_system(self) -> bool:
-        return self._keeps(_turns("system", "user"))
-
-    @cached_property
-    def _takes_later_system(self) -> bool:
-        return self._keeps(_turns("system", "system", "user", "assistant", "system", "user"))
-
-    @cached_property
-    def _takes_repeats(self) -> bool:
-        return self._keeps(_turns("user", "user", "assistant", "assistant", "user"))
-
-    @cached_property
-    def _takes_greeting(self) -> bool:
-        return self._keeps(_turns("assistant", "user"))
+    def _takes(self) -> set[str]:
+        """The names of the turn orders whose every text the template writes."""
+        texts = {name: self._probe(_turns(*roles)) for name, roles in ORDERS.items()}
+        return {name for name, text in texts.items() if all(each["content"] in text for each in _turns(*ORDERS[name]))}
 
     @cached_property
     def _takes_user_after_result(self) -> bool:
@@ -156,10 +146,6 @@ class ChatTemplate:
     def _keeps_calls(self, count: int, id_length: int = ID_LENGTH) -> bool:
         text = self._probe(_calls(count, self._write_arguments or dict, id_length))
         return all(f"{kind}-{number}" in text for number in range(count) for kind in ("argument", "result"))
-
-    def _keeps(self, messages: list[Message]) -> bool:
-        text = self._probe(messages)
-        return all(message["content"] in text for message in messages)
 
     def _probe(self, messages: list[Message], **options: Any) -> str:
         """The prompt, or nothing if the template raises."""

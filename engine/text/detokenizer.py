@@ -26,7 +26,10 @@ class Vocabulary(Protocol):
 
 
 class IncrementalDecoder:
-    """Decodes each token after the ones before it: spaces and split characters depend on them."""
+    """Decodes each token after the ones before it: spaces and split characters depend on them.
+
+    `DecodeStream` of tokenizers takes quadratic time over a run of tokens that have no text.
+    """
 
     def __init__(
         self, vocabulary: Vocabulary, before: Sequence[int], skip_special_tokens: bool, shown: Container[int] = ()
@@ -156,11 +159,8 @@ class Detokenizer:
         if (repeated := stream.tokens - event.index) and not event.error:
             if repeated >= len(event.token_ids):
                 return None
-            event.index, event.token_ids, event.logprobs = (
-                stream.tokens,
-                event.token_ids[repeated:],
-                event.logprobs[repeated:],
-            )
+            event.index = stream.tokens
+            event.token_ids, event.logprobs = event.token_ids[repeated:], event.logprobs[repeated:]
         for count, token in enumerate(event.token_ids, start=1):
             text, stop = stream.add(token)
             event.text += text

@@ -7,7 +7,7 @@ from statistics import median
 from kvferry.deployments.bench.command import DEFAULT_MODEL
 from kvferry.deployments.bench.workloads import BenchError
 
-GUESSES, ROUNDS, REPLY_TOKENS = 8, 3, 128
+DRAFTS, ROUNDS, REPLY_TOKENS = 8, 3, 128
 PASSAGES = [
     "The ferry leaves the north pier at twenty past six, and calls at both islands before noon. Cars must be in the "
     "queue half an hour earlier, while those on foot may board until the ramp is lifted. In winter the second "
@@ -48,17 +48,17 @@ def compare() -> None:
     """One request at a time, in turns, prefill included. Chat is sampled: greedy, a small model repeats itself."""
     from kvferry.engine import LLM, SamplingParams
 
-    with LLM(DEFAULT_MODEL) as plain, LLM(DEFAULT_MODEL, speculative_tokens=GUESSES) as guessing:
+    with LLM(DEFAULT_MODEL) as plain, LLM(DEFAULT_MODEL, speculative_tokens=DRAFTS) as drafting:
         assert plain.tokenizer
         for kind, questions in PROMPTS.items():
             params = SamplingParams(temperature=0.8 if kind == "chat" else 0, seed=0, max_tokens=REPLY_TOKENS)
             texts = [plain.tokenizer.render([{"role": "user", "content": each}]) for each in questions]
-            before, rounds = guessing.counters, []
+            before, rounds = drafting.counters, []
             for _ in range(ROUNDS):
                 seconds, tokens = [0.0, 0.0], 0
                 for text in texts:
                     prompt, replies = {"prompt": text, "cache_salt": uuid.uuid4().hex}, []
-                    for number, llm in enumerate((plain, guessing)):
+                    for number, llm in enumerate((plain, drafting)):
                         start = time.perf_counter()
                         replies.append(llm.generate(prompt, params, use_tqdm=False)[0].outputs[0].token_ids)
                         seconds[number] += time.perf_counter() - start
@@ -67,9 +67,9 @@ def compare() -> None:
                     tokens += len(replies[0])
                 rounds.append([tokens / each for each in seconds])
             without, having = map(median, zip(*rounds, strict=True))
-            after = guessing.counters
-            guessed = (after.accepted_tokens - before.accepted_tokens) / (ROUNDS * tokens)
+            after = drafting.counters
+            drafted = (after.accepted_tokens - before.accepted_tokens) / (ROUNDS * tokens)
             print(
                 f"Speculation, {kind}: {without:.1f} tokens/s without, {having:.1f} with ({having / without:.2f}x). "
-                f"{guessed:.0%} of the {tokens} tokens were guessed."
+                f"{drafted:.0%} of the {tokens} tokens were drafted."
             )

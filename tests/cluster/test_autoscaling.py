@@ -2,15 +2,15 @@ import pytest
 
 from kvferry.cluster.autoscaling import desired_replicas
 
-SEATS = 16
+MAX_NUM_SEQS = 16
 
 
 def settle(replicas, requests):
     """The sizes that a pool goes through under a steady number of requests."""
     sizes = [replicas]
     for _ in range(20):
-        running = min(requests, SEATS * sizes[-1])
-        sizes.append(desired_replicas(sizes[-1], requests - running, running / SEATS, target_queue_depth=4))
+        running = min(requests, MAX_NUM_SEQS * sizes[-1])
+        sizes.append(desired_replicas(sizes[-1], requests - running, running / MAX_NUM_SEQS, target_queue_depth=4))
     return sizes
 
 
@@ -21,7 +21,7 @@ def test_a_steady_load_settles_without_flapping(start):
         assert len(set(sizes[-12:])) == 1
         peak = sizes.index(max(sizes))
         assert sizes[:peak] == sorted(sizes[:peak]) and sizes[peak:] == sorted(sizes[peak:], reverse=True)
-        assert requests - SEATS * sizes[-1] < max(1, 4 * sizes[-1])
+        assert requests - MAX_NUM_SEQS * sizes[-1] < max(1, 4 * sizes[-1])
 
 
 def test_from_zero_and_back():

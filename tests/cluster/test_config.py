@@ -3,6 +3,7 @@ import pytest
 from kvferry.cluster import inventory
 from kvferry.cluster.config import AppSettings, PoolSettings
 from kvferry.engine import ConfigError
+from kvferry.kernels.platforms import PLATFORMS
 
 
 def parse(**args):
@@ -41,7 +42,7 @@ def test_absent_gpus_are_an_error_unless_the_cluster_can_add_nodes(monkeypatch, 
     monkeypatch.setattr("ray.cluster_resources", lambda: {"CPU": 8, "GPU": 1})
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.delenv("RAY_CLUSTER_NAME", raising=False)
-    pools = {"gpu": (PoolSettings.parse({"engine": {"tensor_parallel_size": 2}}), "cuda")}
+    pools = {"gpu": (PoolSettings.parse({"engine": {"tensor_parallel_size": 2}}), PLATFORMS["cuda"])}
     with pytest.raises(ConfigError, match="needs 2 GPU, but the Ray cluster has 1. Set device to cpu"):
         inventory.check_resources(pools)
     (tmp_path / "ray_bootstrap_config.yaml").write_text("available_node_types: {}\n")

@@ -10,7 +10,7 @@ from trials.client import wait_for
 pytestmark = pytest.mark.slow
 
 ENGINE = {"quantization": "int4", "kv_cache_dtype": "u8", "num_kv_blocks": 400, "max_model_len": 1024, "threads": 1}
-# Two letters, so that some guesses are right.
+# Two letters, so that some drafts are right.
 SAMPLING = {"max_tokens": 600, "temperature": 2, "logit_bias": {70: 50, 71: 50}}
 
 

@@ -326,5 +326,7 @@ def test_whole_weights_beside_stale_shards_lose_the_identity_of_the_shards(folde
 def test_a_config_that_was_misread_loses_the_identity_that_it_had(tmp_path, name, changes):
     spec = resolved(with_config(name, tmp_path, **changes)).spec
     # 045ac0f took the first key, which only Gemma has, and overlooked the second.
-    misread = dataclasses.replace(resolved(tiny(name)).spec, activation=changes.get("hidden_activation", "silu"))
+    plain = resolved(tiny(name)).spec
+    mlp = dataclasses.replace(plain.layers[0].feed_forward, activation=changes.get("hidden_activation", "silu"))
+    misread = dataclasses.replace(plain, layers=tuple(layer._replace(feed_forward=mlp) for layer in plain.layers))
     assert encode_spec(spec) != encode_spec(misread)

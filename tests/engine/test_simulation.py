@@ -58,7 +58,7 @@ def test_several_replicas_under_crashes_drains_and_lost_messages(seeds):
     assert [kind for kind in kinds if totals[kind] < 10] == []
 
 
-def test_guesses_right_and_wrong_alter_no_reply_and_leak_no_block(monkeypatch):
+def test_drafts_right_and_wrong_alter_no_reply_and_leak_no_block(monkeypatch):
     totals = sum((stormy(seed, monkeypatch) for seed in range(12)), Counter())
     assert totals["guessed_tokens"] > 2 * totals["accepted_tokens"] > 2000
     assert [kind for kind in ("swapped_in_blocks", "migrations", "rollbacks", "transfers") if totals[kind] < 10] == []

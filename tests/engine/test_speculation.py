@@ -72,22 +72,22 @@ def test_the_longest_match_wins_and_a_short_cycle_goes_on():
     )
 
 
-def test_it_backs_off_while_guesses_fail_and_returns_when_they_would_not():
+def test_it_backs_off_while_drafts_fail_and_returns_when_they_would_not():
     proposer, chooser = NgramProposer(), random.Random(0)
     tokens = [chooser.randrange(40) for _ in range(1500)]
 
-    def guessed(more):
+    def drafted(more):
         counts = []
         for token in more:
             tokens.append(token)
             counts.append(len(proposer.propose(tokens, 8, 1)))
         return counts
 
-    counts = guessed(chooser.randrange(40) for _ in range(400))
+    counts = drafted(chooser.randrange(40) for _ in range(400))
     assert sum(counts[:10]) >= 5 and sum(counts[200:]) < 0.15 * 200
-    assert guessed(tokens[100:130])[-1] == 8
+    assert drafted(tokens[100:130])[-1] == 8
 
 
-def test_a_crowded_step_takes_only_likelier_guesses():
+def test_a_crowded_step_takes_only_likelier_drafts():
     tokens = [*range(20), *range(10)]
     assert [len(NgramProposer().propose(tokens, 8, sharing)) for sharing in (1, 32, 256)] == [8, 2, 0]

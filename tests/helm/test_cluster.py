@@ -12,6 +12,7 @@ from kvferry.cluster.config import AppSettings
 from kvferry.cluster.inventory import frontend_options, placement_options
 from kvferry.deployments.app import DRAIN_SECONDS
 from kvferry.deployments.serve_file import ServeFile
+from kvferry.kernels.platforms import PLATFORMS
 from support.chart import CHART, EVERYTHING, EXAMPLES, needs, render
 
 pytestmark = needs("helm")
@@ -61,7 +62,7 @@ def test_the_serve_config_passes_rays_schema_and_ours(release, tmp_path):
 def test_a_pools_pods_hold_its_replicas_and_no_others(release):
     nodes = node_types(release)
     for name, pool in AppSettings.parse(release.args).pools.items():
-        wanted = demand(placement_options(pool, pool.engine.device))
+        wanted = demand(placement_options(pool, PLATFORMS[pool.engine.device]))
         assert [group for group, node in nodes.items() if room(node, wanted, 1000)] == [name]
         own = nodes[name]
         assert room(own, wanted, own["min_workers"]) == pool.min_replicas

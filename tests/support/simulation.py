@@ -235,11 +235,11 @@ class World:
             for choice, reply in enumerate(self.replies[request_id]):
                 assert reply == expected_reply(request, choice, self.windows), f"{request_id} was altered"
         assert self.manager.replicas.keys() == self.engines.keys()
-        for member in self.manager.replicas.values():
+        for record in self.manager.replicas.values():
             assert (
-                not member.tables.handed_off
-                and not member.tables.device.references
-                and not member.tables.swap.references
+                not record.tables.handed_off
+                and not record.tables.device.references
+                and not record.tables.swap.references
             ), "blocks were leaked"
 
     def totals(self):
@@ -286,8 +286,8 @@ class World:
         return answer
 
     def _replay(self, report, manager):
-        member = manager.replicas.get(report.replica)
-        if member and (member.epoch, member.answered) >= (report.epoch, report.number):
+        record = manager.replicas.get(report.replica)
+        if record and (record.epoch, record.answered) >= (report.epoch, report.number):
             assert manager.handle(report) is None, "a stale report was taken"
             self.happened["stale reports"] += 1
 
@@ -322,9 +322,9 @@ class World:
     def _check_manager(self):
         if self.tier is not None:
             self.manager.tiers.setdefault("node", Tier("tier", set(self.tier)))
-        transfers = [transfer for member in self.manager.replicas.values() for transfer in member.transfers.values()]
-        for member in self.manager.replicas.values():
-            tables = member.tables
+        transfers = [transfer for record in self.manager.replicas.values() for transfer in record.transfers.values()]
+        for record in self.manager.replicas.values():
+            tables = record.tables
             owners = Counter(
                 block for each in tables.tables.values() for table in each for block in table if block != HOLE
             )
