@@ -26,9 +26,8 @@ class Processor:
         self._model.check_name(request.model)
         limits, params, prompts = self._model.settings.limits, request.params, len(request.prompts)
         constraint = params.structured_outputs
-        schemas = (
-            json.dumps([constraint and constraint.model_dump(), request.tool_use]) if request.is_constrained else ""
-        )
+        tools = [[tool.schema, tool.grammar] for tool in request.tool_use.callable]
+        schemas = json.dumps([constraint and constraint.model_dump(), tools]) if request.is_constrained else ""
         for count, what, key, param in (
             (prompts, "There are {:,} prompts", "max_prompts", "prompt"),
             (params.n, "n is {:,}", "max_n", "n"),
@@ -45,16 +44,17 @@ class Processor:
 
     def prepare(self, request: InferenceRequest, encoded: Encoded) -> Reply:
         model, params, name = self._model, request.params, uuid.uuid4().hex
+        names = [tool.name for tool in request.tool_use.callable]
         # A length that the client has set is refused if it overruns the context. A default is cut.
         asked = (params.max_tokens or 0) if "max_tokens" in params.model_fields_set else None
         for prompt in encoded.prompts:
             if asked is not None and len(prompt) + asked > model.limits.max_model_len:
                 raise model.limits.too_long(len(prompt), asked)
-        markers = model.call_markers if request.tool_names and params.skip_special_tokens else {}
+        markers = model.call_markers if names and params.skip_special_tokens else {}
         embedding = model.embedding.for_request(model.settings.pooling) if request.embed else None
         requests = []
         for number, prompt in enumerate(encoded.prompts):
             plain = model.limits.make_request(f"{name}-{number}", prompt, params, self._seeds, request.cache_salt)
             requests.append(replace(plain, grammar=encoded.grammar, shown_ids=frozenset(markers), embedding=embedding))
-        parser = partial(CallParser, FORMATS[model.tool_format], request.tool_names, list(markers.values()))
-        return Reply(name, model.name, requests, encoded.echoes, parser if request.tool_names else None)
+        parser = partial(CallParser, FORMATS[model.tool_format], names, list(markers.values()))
+        return Reply(request.name or name, model.name, requests, encoded.echoes, parser if names else None)

@@ -13,7 +13,7 @@ from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.sampling.grammar_check import GrammarCheck
 from kvferry.engine.sampling.grammars import Grammars, call_grammar, expression
 from kvferry.engine.text.detokenizer import IncrementalDecoder
-from kvferry.engine.text.tools import FORMATS
+from kvferry.engine.text.tools import FORMATS, ToolUse
 
 if TYPE_CHECKING:  # the ingress knows these classes, and has no use for transformers
     from kvferry.engine.text.tokenizer import Tokenizer
@@ -42,7 +42,7 @@ class TextProcessor:
         if isinstance(prompt, list):
             return prompt
         is_chat = isinstance(prompt, Conversation)
-        text = tokenizer.render(prompt.messages, **prompt.variables) if isinstance(prompt, Conversation) else prompt
+        text = self._render(prompt) if isinstance(prompt, Conversation) else prompt
         # A text that can't fit is refused before time is spent on encoding it.
         least = -(-len(text) // tokenizer.longest_token)
         if least > context and not (request.embed and tokenizer.truncation(embedding, context)):
@@ -55,6 +55,10 @@ class TextProcessor:
         if request.embed:
             return tokenizer.encode_for_embedding(text, embedding, context, request.add_special_tokens)
         return tokenizer.encode(text, request.add_special_tokens and not is_chat)
+
+    def _render(self, conversation: Conversation) -> str:
+        tools = [tool.for_template() for tool in conversation.tool_use.tools]
+        return self._tokenizer.render(conversation.messages, **{**conversation.variables, "tools": tools})
 
     def _echo(self, prompt: Prompt, ids: list[int], request: InferenceRequest) -> Echo:
         """Only a request for logprobs gets offsets."""
@@ -76,7 +80,9 @@ class TextProcessor:
     def _grammar(self, request: InferenceRequest) -> str:
         constraint, kind = request.params.structured_outputs, FORMATS[self._model.tool_format]
         reply = expression(constraint) if constraint else None
-        calls = request.tool_use and call_grammar(request.tool_use, kind, self._check.grammars.marker, reply)
+        use = request.tool_use
+        held = ToolUse({tool.name: tool.schema for tool in use.callable}, use.choice == "required", use.parallel)
+        calls = use.callable and call_grammar(held, kind, self._check.grammars.marker, reply)
         return self._check(calls or f"start: {reply}", request.constraint_field)
 
     @cached_property

@@ -205,13 +205,8 @@ class ConversationFields(ToolFields):
 
     def conversation(self, messages: list[ChatMessage]) -> Conversation:
         options = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
-        if self.tools:
-            options["tools"] = [
-                tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in self.tools
-            ]
-        return Conversation(
-            [message.model_dump(exclude_none=True) for message in messages], self.chat_template_kwargs | options
-        )
+        plain = [message.model_dump(exclude_none=True) for message in messages]
+        return Conversation(plain, self.chat_template_kwargs | options, self.tool_use())
 
 
 class ChatBody(GenerationBody, ConversationFields):
@@ -227,14 +222,10 @@ class ChatBody(GenerationBody, ConversationFields):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
 
-    def is_constrained(self) -> bool:
-        return self.constraint()[1] is not None
-
     def request(self, _: ServedModel) -> InferenceRequest:
         request = self._request([self.conversation(self.messages)], self.top_logprobs if self.logprobs else None)
-        use = self.tool_use()
-        field = "tools" if use else request.constraint_field
-        return replace(request, tool_names=self.callable_names(), tool_use=use, constraint_field=field)
+        has_tools = request.is_constrained and request.tool_use.callable
+        return replace(request, constraint_field="tools") if has_tools else request
 
 
 class EmbeddingBody(Body):

@@ -1,13 +1,10 @@
 """The fields of a chat body that are about tools."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
+from pydantic import BaseModel, Field
 
-from kvferry.engine.errors import InvalidRequest
-from kvferry.engine.text.tools import ToolUse
-
-NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+from kvferry.engine.text import tool_use
 
 
 class Name(BaseModel):
@@ -18,6 +15,9 @@ class Function(Name):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+
+    def internal(self) -> tool_use.Tool:
+        return tool_use.Tool(self.name, self.description, self.parameters, bool(self.strict))
 
 
 class Tool(BaseModel):
@@ -58,40 +58,12 @@ class ToolFields(BaseModel):
     tool_choice: Literal["none", "auto", "required"] | NamedTool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
 
-    @model_validator(mode="after")
-    def _check_names(self) -> Self:
-        known = {tool.function.name for tool in self.tools}
-        if len(known) < len(self.tools):
-            raise InvalidRequest("Two tools have the same name. Rename one.", "tools")
-        if unknown := set(self.callable_names()) - known:
-            raise InvalidRequest(f"tool_choice names '{min(unknown)}', which is not in tools. Add it.", "tool_choice")
-        if self.tool_choice == "required" and not known:
-            raise InvalidRequest("tool_choice is 'required', but there are no tools. Add some.", "tool_choice")
-        return self
-
-    def callable_names(self) -> list[str]:
-        choice = self.tool_choice
-        if isinstance(choice, str):
-            return [] if choice == "none" else [tool.function.name for tool in self.tools]
-        return [
-            each.function.name for each in ([choice] if isinstance(choice, NamedTool) else choice.allowed_tools.tools)
-        ]
-
-    def tool_use(self) -> ToolUse | None:
-        """None if nothing asked for needs a grammar."""
-        choice, names = self.tool_choice, set(self.callable_names())
-        functions = [tool.function for tool in self.tools if tool.function.name in names]
-        is_named = isinstance(choice, NamedTool)
-        required = (
-            is_named or (choice.allowed_tools.mode if isinstance(choice, AllowedChoice) else choice) == "required"
-        )
-        parallel = self.parallel_tool_calls and not is_named
-        bound = required or not parallel or self.is_constrained() or any(each.strict for each in functions)
-        if not (functions and bound):
-            return None
-        schemas = {each.name: {"type": "object"} | (each.parameters or NO_PARAMETERS) for each in functions}
-        return ToolUse(schemas, required, parallel)
-
-    def is_constrained(self) -> bool:
-        """Whether a reply that calls no tool is held to a form."""
-        return False
+    def tool_use(self) -> tool_use.ToolUse:
+        tools = [tool.function.internal() for tool in self.tools]
+        choice, parallel = self.tool_choice, self.parallel_tool_calls
+        if isinstance(choice, NamedTool):
+            return tool_use.ToolUse(tools, "required", [choice.function.name], parallel=False)
+        if isinstance(choice, AllowedChoice):
+            names = [each.function.name for each in choice.allowed_tools.tools]
+            return tool_use.ToolUse(tools, choice.allowed_tools.mode, names, parallel)
+        return tool_use.ToolUse(tools, choice, parallel=parallel)

@@ -2,8 +2,6 @@
 
 import base64
 import math
-import random
-import string
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -14,6 +12,7 @@ from kvferry.deployments.processing.reply import Delta, Echo, Reply
 from kvferry.deployments.protocols.openai.schema import Body, ChatBody, EmbeddingBody
 from kvferry.engine.outputs import floats
 from kvferry.engine.request import TokenEvent, TokenLogprobs
+from kvferry.engine.text.parts import Arguments, CallStart
 
 Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
@@ -143,9 +142,12 @@ class ChatWriter(ChoiceWriter):
             return entry(each.token, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top]}
 
         message: Json = {"role": "assistant", "content": delta.text} if event.index == 0 else {"content": delta.text}
-        for number, call in delta.calls.items():
-            written = {"index": number, "id": _call_id(), "type": "function", "function": call._asdict()}
-            message.setdefault("tool_calls", []).append(written)
+        for part in delta.parts:
+            if isinstance(part, CallStart):
+                written = {"index": part.number, "id": part.id, "type": "function", "function": {"name": part.name}}
+                message.setdefault("tool_calls", []).append(written)
+            elif isinstance(part, Arguments):
+                message["tool_calls"][-1]["function"]["arguments"] = part.text
         logprobs = {"content": list(map(position, event.logprobs))} if event.logprobs else None
         return {"delta": message, "logprobs": logprobs}
 
@@ -163,11 +165,6 @@ def writer_for(body: Body, reply: Reply) -> EmbeddingWriter | ChoiceWriter:
     if isinstance(body, EmbeddingBody):
         return EmbeddingWriter(reply, body.encoding_format == "base64")
     return ChatWriter(reply) if isinstance(body, ChatBody) else CompletionWriter(reply)
-
-
-def _call_id() -> str:
-    """Mistral's templates accept only nine letters and digits."""
-    return "".join(random.choices(string.ascii_letters + string.digits, k=9))
 
 
 def _spelled(token: bytes) -> str:
