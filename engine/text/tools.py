@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 FormatName = Literal["hermes", "llama3", "mistral"]
+ReasoningName = Literal["think", "mistral", "gemma4", "harmony", "granite"]
 
 
 class CallFormat(NamedTuple):
