@@ -33,9 +33,14 @@ class Attempt:
     id: str
     sequences: int
     on_event: Callable[[TokenEvent], bool]  # returns whether the request has finished
+    brings_kv: bool = False  # by a handoff
     accepted: bool = False
     progressed: "asyncio.Future[None]" = field(default_factory=asyncio.Future)
     ended: "asyncio.Future[Moved | Lost | None]" = field(default_factory=asyncio.Future)
+
+    @property
+    def has_kv(self) -> bool:
+        return self.brings_kv or self.progressed.done()
 
 
 class Channel:
@@ -51,7 +56,7 @@ class Channel:
 
     def submit(self, submission: Submission, on_event: Callable[[TokenEvent], bool]) -> Attempt:
         """An attempt that the replica declines ends with no outcome."""
-        attempt = Attempt(submission.request.id, len(submission.request.choices), on_event)
+        attempt = Attempt(submission.request.id, len(submission.request.choices), on_event, bool(submission.handoffs))
         self.attempts[attempt.id] = attempt
         self.replica.ours += attempt.sequences
         if self._reader is None or self._reader.done():

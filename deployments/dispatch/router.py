@@ -16,7 +16,7 @@ from kvferry.cluster.manager_actor import ManagerActor
 from kvferry.cluster.messages import Move
 from kvferry.cluster.routing import route
 from kvferry.cluster.tasks import spawn
-from kvferry.deployments.dispatch.channel import Channel
+from kvferry.deployments.dispatch.channel import Attempt, Channel
 from kvferry.deployments.refusals import Unavailable
 from kvferry.engine.cache.keys import PrefixKeys
 from kvferry.engine.request import Request
@@ -48,7 +48,7 @@ class Router:
         return self._channels[name]
 
     def stage_of(self, replica: ReplicaEntry) -> Role:
-        """The stage at which a request that moves away from this replica goes on."""
+        """The stage at which a request goes on when it moves away from this replica with its KV."""
         return "prefill" if self.directory.pools[replica.status.pool].role == "prefill" else "decode"
 
     def rebalance(self) -> None:
@@ -58,17 +58,25 @@ class Router:
             if name not in self.directory.replicas or status.failure:
                 self._channels.pop(name).fail(status.failure or "The replica has died.")
             elif channel.attempts and (replica.is_leaving or status.waiting):
-                target = self._route(self.stage_of(replica), {})
-                if target is None or target is replica:
-                    continue  # they run on here until there is somewhere to go
-                attempts = [each for each in channel.attempts.values() if each.accepted]
-                if not replica.is_leaving:
-                    state = target.candidate()
-                    room = 0 if state.waiting else min(status.waiting, target.status.max_num_seqs - state.load)
-                    attempts = [each for each in reversed(attempts) if not each.progressed.done()][: max(0, room)]
-                if attempts:
-                    move = Move([each.id for each in attempts], only_waiting=not replica.is_leaving)
-                    spawn(rpc.tell(status.address, move))
+                by_stage: dict[Role, list[Attempt]] = {}
+                for attempt in channel.attempts.values():
+                    if attempt.accepted and (replica.is_leaving or not attempt.progressed.done()):
+                        by_stage.setdefault(self.stage_of(replica) if attempt.has_kv else "prefill", []).append(attempt)
+                for stage, attempts in by_stage.items():
+                    self._move(replica, stage, attempts)
+
+    def _move(self, replica: ReplicaEntry, stage: Role, attempts: list[Attempt]) -> None:
+        """Move those for which there is room at the stage at which they would go on. The newest leave a queue first."""
+        target = self._route(stage, {})
+        if target is None or target is replica:
+            return  # they run on here until there is somewhere to go
+        if not replica.is_leaving:
+            state = target.candidate()
+            room = 0 if state.waiting else min(replica.status.waiting, target.status.max_num_seqs - state.load)
+            attempts = attempts[::-1][: max(0, room)]
+        if attempts:
+            move = Move([each.id for each in attempts], only_waiting=not replica.is_leaving)
+            spawn(rpc.tell(replica.status.address, move))
 
     def _route(self, stage: Role, cached: dict[str, int]) -> ReplicaEntry | None:
         candidates = [each.candidate(cached.get(each.status.name, 0)) for each in self.directory.serving]
