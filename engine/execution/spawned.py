@@ -1,6 +1,5 @@
-"""Tensor-parallel ranks as child processes, for `LLM`. Run as a module, this is the child."""
+"""Tensor-parallel ranks as child processes, for `LLM`."""
 
-import contextlib
 import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
@@ -11,7 +10,7 @@ from kvferry.engine.execution.executor import Executor, P, RunnerMethod, T
 from kvferry.engine.execution.ranks import Rank, rendezvous
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.ports import free_port
-from kvferry.kernels.children import Child, parent_connection
+from kvferry.kernels.children import Child
 from kvferry.kernels.platform import DeviceMissing
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]  # a method of `Rank`, with its arguments
@@ -24,7 +23,7 @@ class SpawnedRanks(Executor):
             resolved.platform.require(size, size)
         except DeviceMissing as error:
             raise ConfigError(str(error)) from None
-        self.children = [Child(__name__) for _ in range(size)]
+        self.children = [Child(_serve) for _ in range(size)]
         with rendezvous(["local"] * size, list(range(size)), "127.0.0.1", free_port()) as groups:
             self._call_each([(Rank.start, (resolved, group), {}) for group in groups])
 
@@ -67,8 +66,3 @@ def _serve(connection: Connection) -> None:
             connection.send(error)
         except Exception:
             connection.send(EngineFailure(f"A tensor-parallel rank failed:\n{traceback.format_exc()}"))
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(EOFError):  # the parent has gone
-        _serve(parent_connection())

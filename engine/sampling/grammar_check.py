@@ -1,10 +1,9 @@
-"""Tries each new grammar in a child process. Run as a module, this is the child.
+"""Tries each new grammar in a child process.
 
 llguidance's own limits miss some costs: a long chain of `$ref`s overflows its stack, and thousands of optional
 properties take it many seconds.
 """
 
-import contextlib
 import os
 import queue
 import signal
@@ -14,7 +13,7 @@ from multiprocessing.connection import Connection
 
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.sampling.grammars import Grammars
-from kvferry.kernels.children import Child, parent_connection
+from kvferry.kernels.children import Child
 
 CPU_SECONDS = 0.8
 STACK_BYTES = 1 << 20  # less than any thread that later compiles it has
@@ -38,7 +37,7 @@ class GrammarCheck:
         try:
             child = self._idle.get_nowait()
         except queue.Empty:
-            child = Child(__name__)
+            child = Child(_serve)
             child.connection.send(self.grammars.arguments)
         child.connection.send(grammar)
         problem: str | None = child.connection.recv()
@@ -68,8 +67,3 @@ def _answer(parent: Connection, grammars: Grammars, grammar: str) -> None:
     signal.setitimer(signal.ITIMER_PROF, 0)
     parent.send(problem)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    with contextlib.suppress(EOFError, ConnectionError):  # the parent has gone
-        _serve(parent_connection())

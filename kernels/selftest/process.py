@@ -1,12 +1,15 @@
-"""Starts the self-test's child, and finds out how it ended. This side needs no torch."""
+"""Runs a self-test in a child process, and finds out how it ended. Only the child imports torch."""
 
 import contextlib
+import faulthandler
 import os
-import pickle
+import resource
 import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
 from typing import IO, NamedTuple
 
 from kvferry.kernels.children import Child
@@ -39,7 +42,7 @@ def first_failure(test: SelfTest) -> Failure | None:
     """The child stops there: after a CUDA error, nothing else in a process can be trusted."""
     with tempfile.TemporaryFile() as output:
         env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        child = Child(f"{__package__}.child", stdout=output, stderr=output, env=env)
+        child = Child(_main, stdout=output, stderr=output, env=env)
         try:
             return _follow(test, child, output)
         finally:
@@ -62,7 +65,7 @@ def ending(status: int, output: str) -> str:
 def _follow(test: SelfTest, child: Child, output: IO[bytes]) -> Failure | None:
     stage, connection = START, child.connection
     try:
-        connection.send_bytes(pickle.dumps(test))
+        connection.send(test)
         for stage in (START, OPEN, *test.checks):
             seconds = START_SECONDS if stage == START else test.candidate.patience
             if not connection.poll(seconds):
@@ -75,3 +78,34 @@ def _follow(test: SelfTest, child: Child, output: IO[bytes]) -> Failure | None:
         output.seek(0)
         return Failure(stage, ending(child.process.returncode or 0, output.read().decode(errors="replace")))
     return None
+
+
+def _stages(test: SelfTest) -> Iterator[None]:
+    import torch
+
+    from kvferry.kernels.collective import Rendezvous
+    from kvferry.kernels.conformance import ALL_CHECKS, Case, Trial
+    from kvferry.kernels.contract import Placement
+
+    torch.set_num_threads(1)
+    yield
+    backend = test.candidate.open(Placement(2, Rendezvous(gpu=test.gpu_index), test.options, strict=True))
+    trial = Trial(backend, Case.of(test.needs))
+    yield
+    for check in test.checks:
+        ALL_CHECKS[check](trial)
+        yield
+
+
+def _main(connection: Connection) -> None:
+    """The child. After each stage it sends an empty text, or a complaint and no more."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # an abort here is an answer, not a crash to look into
+    test: SelfTest = connection.recv()
+    try:
+        for _ in _stages(test):
+            connection.send("")
+            # If the parent is killed while a kernel hangs, nobody else would end this process.
+            faulthandler.dump_traceback_later(test.candidate.patience + START_SECONDS, exit=True)
+    except Exception as error:
+        wrong = type(error).__name__ == "WrongNumbers"
+        connection.send(f"gave wrong numbers: {error}" if wrong else f"raised {type(error).__name__}: {error}")
