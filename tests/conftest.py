@@ -9,6 +9,14 @@ from support.servers import ray_cluster
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(config, items):
+    """A worker takes a whole file, or a whole package, so that the server which its tests share starts once."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        owner = item.getparent(pytest.Package) or item.getparent(pytest.Module)
+        item.add_marker(pytest.mark.xdist_group(owner.nodeid))
+
+
 @pytest.fixture(scope="module")
 def ray():
     """A cluster of two nodes, with the custom resources `first` and `second`, and one `rank` on each."""

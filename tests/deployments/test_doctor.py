@@ -31,6 +31,7 @@ def by_name(report, device="cpu"):
     return {each["name"]: each for each in report["backends"] if each["device"] == device}
 
 
+@pytest.mark.slow
 def test_the_json_has_every_back_end_by_operation(tmp_path, monkeypatch, capsys):
     monkeypatch.syspath_prepend(plugins.register(tmp_path / "site", "ABORTS"))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -15,6 +15,8 @@ from support.models import tiny_chat_model
 from support.servers import BIN, config_file, launched
 from trials.client import wait_for
 
+pytestmark = pytest.mark.slow
+
 LIMITS = {
     "max_queue": 6,
     "max_prompts": 5,
@@ -111,7 +113,6 @@ def test_a_reader_that_stalls_has_its_request_ended(server):
         assert b"read too slowly" in connection.makefile("rb").read()[-500:]
 
 
-@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     command = [BIN / "schemathesis", "run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
     command += ["--max-examples", "20", "--seed", "1", "--phases", "coverage,fuzzing", "--suppress-health-check", "all"]

@@ -26,6 +26,7 @@ def scores(llm, tokens):
     )
 
 
+@pytest.mark.slow
 def test_smollm2_matches_transformers_up_to_1500_tokens_and_keeps_its_perplexity_in_bfloat16():
     model = judge(downloaded(SMOLLM))
     with LLM(SMOLLM, dtype="float32", kv_cache_size="256MiB", max_model_len=2048) as llm:
@@ -50,6 +51,7 @@ def test_matches_transformers(name):
             check_greedy(judge(downloaded(name)), output)
 
 
+@pytest.mark.slow
 def test_nine_heads_and_three_kv_heads_on_two_ranks_match_one_rank():
     replies = []
     for ranks in (1, 2):
