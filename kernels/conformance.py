@@ -307,7 +307,7 @@ def check_compile(trial: Trial) -> None:
         compiled, forward = _two_layers(trial, embedding_scale=1.0)
     for spans in ([(0, 30), (20, 2)], [(70, 1)]):
         batch = trial.batch(spans)
-        trial.expect(compiled(batch), forward(batch).cpu())
+        trial.expect(compiled(batch), forward(batch).cpu(), trial.backend.new_store(trial.shape, 1).arithmetic)
 
 
 def check_capture(trial: Trial) -> None:
