@@ -101,6 +101,10 @@ class LimitSettings(Settings):
     """Prompts at each ingress that have had no token yet. Past it, requests get a 429."""
     max_unread_tokens: int = Field(default=32_768, ge=1)
     """Events, of about a token each, kept for a client that reads too slowly. Past it, its request is ended."""
+    response_store_size: Size = 256 << 20
+    """Of the responses that the Responses API keeps. Past it, the least recently used go. 0 keeps none."""
+    response_store_s: float = Field(default=3600, gt=0)
+    """How long a stored response is kept after it was last written or used."""
 
 
 class AppSettings(Settings):
