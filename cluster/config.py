@@ -2,18 +2,33 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from kvferry.engine.cache.manager import Transfers
 from kvferry.engine.errors import suggestion
 from kvferry.engine.request import Pooling
 from kvferry.engine.settings import EngineSettings, Settings
 from kvferry.engine.sizes import Size
-from kvferry.engine.text.tools import FormatName
+from kvferry.engine.text.tools import FormatName, ReasoningName
 
 Role = Literal["both", "prefill", "decode"]
 STAGES: tuple[Role, ...] = ("prefill", "decode")
-SAME_IN_EVERY_POOL = ("revision", "max_model_len", "generation_config")  # a stream must be able to move to any pool
+# A stream must be able to move to any pool.
+SAME_IN_EVERY_POOL = ("revision", "max_model_len", "generation_config", "hf_overrides", "tokenizer")
+# vLLM's names of parsers, where they differ from those of our formats.
+PARSER_NAMES = {
+    "tool_call_format": {
+        **dict.fromkeys(("qwen", "qwen25", "granite4"), "hermes"),
+        **dict.fromkeys(("qwen3_coder", "qwen3_xml"), "qwen_xml"),
+        **dict.fromkeys(("llama3_json", "llama4_json"), "llama3"),
+        **dict.fromkeys(("glm45", "glm47"), "glm"),
+        "openai": "harmony",
+    },
+    "reasoning_format": {
+        **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45", "olmo3"), "think"),
+        "openai_gptoss": "harmony",
+    },
+}
 CACHE_SIZES = {"kv_cache_size", "num_kv_blocks"}  # either way of sizing replaces the other
 
 
@@ -110,12 +125,14 @@ class LimitSettings(Settings):
 class AppSettings(Settings):
     model: str = Field(min_length=1)
     """A Hugging Face name or a folder."""
-    served_model_name: str | None = None
-    """The model's name in the API. Default: `model`."""
+    served_model_name: str | list[str] | None = None
+    """The model's name in the API, or several, of which replies give the first. Default: `model`."""
     chat_template: str | None = None
     """A Jinja template, in place of the model's own."""
     tool_call_format: Literal["auto"] | FormatName = "auto"
     """How the model writes tool calls. `auto` goes by its chat template."""
+    reasoning_format: Literal["auto", "none"] | ReasoningName = "auto"
+    """How the model marks its thinking. `auto` goes by its chat template, and `none` leaves it in the content."""
     pooling: Literal["auto"] | Pooling = "auto"
     """An embedding is the `mean` of a text's last hidden states, or the `last`. `auto` goes by the model's files."""
     engine: EngineSettings = EngineSettings()
@@ -129,6 +146,17 @@ class AppSettings(Settings):
     """Custom Ray resources that each of those replicas reserves. With them, a node gets at most one of each kind."""
     replica_wait_s: float = Field(default=900, gt=0)
     """How long a request waits for an engine replica to start."""
+
+    @property
+    def names(self) -> list[str]:
+        """The model's, in the API."""
+        given = self.served_model_name or self.model
+        return [given] if isinstance(given, str) else list(dict.fromkeys(given))
+
+    @field_validator(*PARSER_NAMES, mode="before")
+    @classmethod
+    def _know_parser_names(cls, given: Any, info: ValidationInfo) -> Any:
+        return PARSER_NAMES[str(info.field_name)].get(str(given), given)
 
     @model_validator(mode="before")
     @classmethod

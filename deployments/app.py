@@ -52,10 +52,10 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
 
     first = next(iter(configs.values()))
     first.generation.announce()
-    vocabulary = Tokenizer(first.source, settings.chat_template)
+    vocabulary = Tokenizer(first.tokenizer_source, settings.chat_template)
     model = describe_model(settings, first, vocabulary, first.settings.max_model_len or first.spec.context)
     # Its name changes with the cache's settings and the model, so an update never meets the old manager's state.
-    digest = hashlib.sha256(repr((identities, settings.served_model_name, local.cache)).encode()).hexdigest()
+    digest = hashlib.sha256(repr((identities, settings.names, local.cache)).encode()).hexdigest()
     manager = ManagerSpec(f"cache-manager-{digest[:16]}", settings.cache.transfers)
 
     engines, router = {}, {"request_router_class": f"{PinningRouter.__module__}:{PinningRouter.__name__}"}

@@ -3,33 +3,30 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from kvferry.cluster.config import AppSettings
+from kvferry.deployments import flags
 from kvferry.deployments.access import VARIABLE
 from kvferry.deployments.bench import command as bench
 from kvferry.deployments.logs import log_to_stderr
 from kvferry.deployments.serve_file import ServeFile
-from kvferry.engine.errors import ConfigError, InvalidRequest, suggestion
+from kvferry.engine.errors import ConfigError, InvalidRequest
 from kvferry.engine.settings import EngineSettings
 from kvferry.engine.sizes import parse_size
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser, commands = _parsers()
-    args, unknown = parser.parse_known_args(arguments)
+    args, unknown = parser.parse_known_args(flags.respelled(sys.argv[1:] if arguments is None else arguments))
     if unknown:
-        flags = commands[args.command].format_help().split()
-        known = {word.rstrip(",") for word in flags if word.startswith("--")}
-        commands[args.command].error(
-            f"there is no option '{unknown[0]}'. {suggestion(unknown[0].partition('=')[0], known)}"
-        )
+        commands[args.command].error(flags.complaint(commands[args.command], unknown))
     log_to_stderr()
     try:
-        return int(args.run(args, _given(args, EngineSettings.model_fields)))
+        return int(args.run(args, flags.given(args, EngineSettings.model_fields)))
     except (ConfigError, InvalidRequest) as error:
         print(f"kvferry: {error}", file=sys.stderr)
         return 1
@@ -54,16 +51,16 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
             name, help=purpose, description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
         )
         commands[name].set_defaults(run=run)
-    for name in ("serve", "plan"):
-        commands[name].add_argument(
-            "target", metavar="MODEL|CONFIG", help="a Hugging Face name, a folder or a .yaml file"
-        )
-    serve = commands["serve"]
+    serve, target = commands["serve"], "a Hugging Face name, a folder or a .yaml file"
+    commands["plan"].add_argument("target", metavar="MODEL|CONFIG", help=target)
+    serve.add_argument("target", nargs="?", metavar="MODEL|CONFIG", help=target)
+    serve.add_argument("--model", metavar="MODEL|CONFIG", help="the same, as a flag")
     serve.add_argument("--host", help="default: 127.0.0.1")
     serve.add_argument("--port", type=int, help="default: 8000")
     serve.add_argument("--grpc-port", type=int, metavar="PORT", help="default: 9000; 0 takes any free one")
     serve.add_argument("--api-key", metavar="KEY", help=f"require this key; {VARIABLE} keeps it out of process lists")
-    serve.add_argument("--served-model-name", metavar="NAME", help="the model's name in the API")
+    serve.add_argument("--served-model-name", nargs="+", metavar="NAME", help="in the API; replies give the first")
+    serve.add_argument("--data-parallel-size", "-dp", type=int, metavar="N", help="a fixed number of replicas")
     serve.add_argument("--min-replicas", type=int, metavar="N", help="of each pool")
     serve.add_argument("--max-replicas", type=int, metavar="N", help="of each pool")
     commands["plan"].add_argument("--gpu-memory", type=_size, metavar="SIZE", help="of each GPU, such as 80GiB")
@@ -82,22 +79,11 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     batch.add_argument("--model", dest="target", required=True, metavar="MODEL|CONFIG", help="as for serve")
     batch.add_argument("--served-model-name", metavar="NAME", help="the model's name in the file")
     for command in (serve, batch):
-        command.add_argument("--pooling", metavar="X", help="of embeddings: auto (as the model says), mean or last")
+        flags.add_application_flags(command)
     for command in commands.values():
         if command is not chat:
-            _add_engine_flags(command)
+            flags.add_engine_flags(command)
     return parser, commands
-
-
-def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    """Values stay text: `EngineSettings` parses and checks them."""
-    group = parser.add_argument_group("engine settings")
-    for name, field in EngineSettings.model_fields.items():
-        flag, purpose = "--" + name.replace("_", "-"), (field.description or "").replace("`", "")
-        if field.annotation is bool:
-            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=purpose)
-        else:
-            group.add_argument(flag, *(["-tp"] if name == "tensor_parallel_size" else []), metavar="X", help=purpose)
 
 
 def _size(text: str) -> int:
@@ -107,20 +93,23 @@ def _size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def _given(args: argparse.Namespace, keys: Iterable[str]) -> dict[str, Any]:
-    return {key: value for key in keys if (value := getattr(args, key, None)) is not None}
-
-
 def _serve_file(args: argparse.Namespace, engine: dict[str, Any]) -> ServeFile:
     file = ServeFile.of(args.target)
-    file.override(engine, _given(args, ("min_replicas", "max_replicas")))
-    file.args |= _given(args, ("served_model_name", "pooling"))
+    file.override(engine, flags.pool_settings(args))
+    file.args |= flags.application_settings(args)
     return file
 
 
 def _serve(args: argparse.Namespace, engine: dict[str, Any]) -> int:
     from kvferry.deployments.commands.launcher import launch
 
+    if args.target and args.model:
+        raise ConfigError(f"Both '{args.target}' and --model '{args.model}' name a model. Give one.")
+    args.target = args.target or args.model
+    if not args.target and len(args.served_model_name or ()) > 1:  # the list of names has taken it
+        args.target = args.served_model_name.pop()
+    if not args.target:
+        raise ConfigError("There is no model to serve. Give one, as in `kvferry serve MODEL`.")
     file = _serve_file(args, engine)
     port = file.http_options.get("port", 8000) if args.port is None else args.port
     grpc_port = file.grpc_options.get("port", 9000) if args.grpc_port is None else args.grpc_port

@@ -35,7 +35,7 @@ def describe_model(settings: AppSettings, resolved: ResolvedConfig, tokenizer: T
     limits, embedding = resolved.limits(context, tokenizer.eos_ids), read_embedding_config(resolved.source)
     tool_format = format_of(tokenizer.template) if settings.tool_call_format == "auto" else settings.tool_call_format
     markers = {token: text for token, text in tokenizer.special_tokens.items() if text in FORMATS[tool_format].markers}
-    return ServedModel(settings, resolved.source, limits, spec.output_size, embedding, tool_format, markers)
+    return ServedModel(settings, resolved.tokenizer_source, limits, spec.output_size, embedding, tool_format, markers)
 
 
 def resolve_pools(settings: AppSettings, platforms: Mapping[str, Platform]) -> dict[str, ResolvedConfig]:

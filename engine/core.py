@@ -128,6 +128,8 @@ def start_engine(resolved: ResolvedConfig, executor: Executor, link: Link, name:
     lease = Lease(name, layout, Home(link.address, link.node, shape.block_bytes // layout.units_per_block))
     keys_from = identity if settings.enable_prefix_caching else None
     scheduler = Scheduler(lease, settings.max_num_seqs, keys_from, settings.speculative_tokens)
+    if settings.speculative_config:
+        scheduler.lookup = settings.speculative_config.lookup
     codec = KVCodec(
         executor, layout, shape, [shard.kv_heads(shape.kv_heads).own for shard in resolved.shards], identity
     )

@@ -50,7 +50,7 @@ class LLM:
         warn_of_mistyped_variables()
         resolved = self.resolved = ResolvedConfig.of(os.fspath(model), EngineSettings.parse(settings))
         resolved.check_checkpoint()
-        self.tokenizer = None if skip_tokenizer_init else Tokenizer(resolved.source)
+        self.tokenizer = None if skip_tokenizer_init else Tokenizer(resolved.tokenizer_source)
         executor = in_process(resolved) if resolved.settings.in_one_process else SpawnedRanks(resolved)
         self.cache_manager = CacheManager()
         # The cache is private to this object, so its keys need not name the model.
@@ -73,6 +73,10 @@ class LLM:
     @property
     def counters(self) -> Counters:
         return replace(self.engine.scheduler.counters)
+
+    def get_tokenizer(self) -> Any:
+        """The tokenizer, as transformers loads it."""
+        return self._need_tokenizer().pretrained
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
@@ -178,7 +182,7 @@ class LLM:
     @cached_property
     def _check_grammar(self) -> GrammarCheck:
         self._need_tokenizer()
-        return GrammarCheck(Grammars.of(self.resolved.source, self.limits))
+        return GrammarCheck(Grammars.of(self.resolved.tokenizer_source, self.limits))
 
     def _need_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:

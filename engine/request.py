@@ -34,6 +34,8 @@ class Request:
     grammar: str | None = None  # in llguidance's Lark
     shown_ids: frozenset[int] = frozenset()  # special tokens that stay in the text, for a parser to find
     embedding: Embedding | None = None  # it asks for one, and for no tokens
+    priority: int = 0  # a lower one is admitted and computed sooner, and preempted later
+    bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply may not complete
 
 
 class TokenLogprobs(NamedTuple):

@@ -1,5 +1,6 @@
 """Which tokens run in each step. It has no tensors and no clock, and never waits for the cache manager."""
 
+import heapq
 import itertools
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
@@ -15,6 +16,7 @@ from kvferry.engine.params import SamplingParams
 from kvferry.engine.plan import Chunk, Outcome, Plan, Sample, SamplingMetadata, Score
 from kvferry.engine.request import Request, TokenEvent, TokenLogprobs
 from kvferry.engine.sampling.grammars import GrammarMatcher
+from kvferry.engine.sampling.ngram import LOOKUP, NgramProposer
 from kvferry.engine.sequence import Sequence, Status
 
 
@@ -46,13 +48,15 @@ class Scheduler:
         """`identity` names the model in prefix keys. None turns prefix caching off."""
         self.lease, self.max_num_seqs, self.speculative_tokens = lease, max_num_seqs, speculative_tokens
         self.counters = Counters()
-        # Both in order of priority.
+        # Both in order of precedence, among requests of one priority.
         self.waiting: dict[int, Sequence] = {}
         self.running: dict[int, Sequence] = {}
         self._by_request: dict[str, dict[int, Sequence]] = {}
         self._handed_off: dict[str, list[Sequence]] = {}
         self._identity = identity
         self._ids = itertools.count()
+        self.lookup = LOOKUP  # for the n-gram proposers
+        self._has_priorities = False  # until then, nothing is sorted by them
 
     @property
     def is_idle(self) -> bool:
@@ -82,6 +86,7 @@ class Scheduler:
         A request with a grammar comes with a matcher for each choice.
         """
         assert (matchers is None) == (request.grammar is None)
+        self._has_priorities |= request.priority != 0
         fresh = [choice for choice, generated in request.choices.items() if not generated]
         for choice, generated in request.choices.items():
             if generated or choice == fresh[0]:
@@ -147,7 +152,8 @@ class Scheduler:
     def report(self, now: bool = False) -> Report | None:
         room = max(0, self.max_num_seqs - len(self.running))
         ready = (sequence for sequence in self.waiting.values() if sequence.status is not Status.FETCHING)
-        return self.lease.report(self.running.values(), list(itertools.islice(ready, room)), now)
+        first = heapq.nsmallest(room, ready, _priority) if self._has_priorities else list(itertools.islice(ready, room))
+        return self.lease.report(self.running.values(), first, now)
 
     def receive(self, grant: Grant | None) -> bool:
         """None means that no answer will come. Returns whether the grant's fetches and spills are to be done."""
@@ -183,7 +189,7 @@ class Scheduler:
             return None
         ahead = self._samplings_to_follow(after) if after else {}
         if not copies_only and self.lease.exhausted and self._is_anyone_stuck():
-            self._preempt(next(reversed(self.running.values())))
+            self._preempt(max(reversed(self.running.values()), key=_priority))
         step = Step(Plan(copies=[]), self.lease.granted)
         candidates = [] if copies_only else self._candidates(ahead)
         for sequence in candidates:
@@ -235,15 +241,16 @@ class Scheduler:
 
     def _new_sequence(self, request: Request, choice: int, tokens: list[int]) -> Sequence:
         keys = None if self._identity is None else PrefixKeys(self._identity, request.cache_salt)
-        sequence = Sequence(next(self._ids), request, choice, tokens, keys)
+        sequence = Sequence(next(self._ids), request, choice, tokens, keys, proposer=NgramProposer(self.lookup))
         self._by_request.setdefault(request.id, {})[choice] = sequence
         return sequence
 
     def _must_commit(self, step: Step) -> bool:
-        """A penalty or a grammar needs the sampled token here. And a commit may save a preemption."""
+        """A penalty, a bad word or a grammar needs the sampled token here. And a commit may save a preemption."""
         sequences = (entry.sequence for entry in step.entries)
         return self.lease.exhausted or any(
-            each.runs_alone or each.matcher or each.request.params.has_penalties for each in sequences
+            each.runs_alone or each.matcher or each.request.bad_words or each.request.params.has_penalties
+            for each in sequences
         )
 
     def _samplings_to_follow(self, step: Step) -> dict[Sequence, int]:
@@ -257,6 +264,8 @@ class Scheduler:
 
     def _candidates(self, ahead: Container[Sequence] = ()) -> list[Sequence]:
         ready = [each for each in self.running.values() if each.planned < len(each.tokens) or each in ahead]
+        if self._has_priorities:
+            ready.sort(key=_priority)
         # Streams that are under way come first, so that a long prompt doesn't stall them.
         ready.sort(key=lambda each: not each.generated or len(each.tokens) - each.planned > 1)
         return [sequence for sequence in ready if sequence.runs_alone][:1] or ready
@@ -384,6 +393,10 @@ class Scheduler:
             counters.prefill_tokens += end - start - decodes
 
 
+def _priority(sequence: Sequence) -> int:
+    return sequence.request.priority
+
+
 def _is_under_way(sequence: Sequence) -> bool:
     return bool(sequence.handoff or sequence.generated or sequence.status is not Status.WAITING)
 
@@ -393,6 +406,10 @@ def _sampling(
 ) -> SamplingMetadata:
     params = sequence.request.params
     banned = sequence.request.stop_ids if generated < params.min_tokens else frozenset()
+    if words := sequence.request.bad_words:
+        longest = max(map(len, words))
+        end = (*sequence.tokens[max(len(sequence.request.prompt), len(sequence.tokens) - longest) :], *drafts)
+        banned |= {word[-1] for word in words if len(word) == 1 or end[1 - len(word) :] == word[:-1]}
     history = sequence.tokens + drafts if params.has_penalties else []
     allowed, banned = (matcher.allowed(banned), frozenset()) if matcher else (None, banned)
     return SamplingMetadata(row, params, sequence.choice, generated, banned, history, allowed)

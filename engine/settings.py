@@ -1,15 +1,29 @@
 """The engine's settings. One model gives `LLM`'s keywords, the command line's flags and the YAML keys."""
 
-from typing import Any, Literal, Self
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from kvferry.engine.errors import ConfigError, explain, suggestion
-from kvferry.engine.sizes import GIB, Size
+from kvferry.engine.sampling.ngram import LOOKUP
+from kvferry.engine.sizes import GIB, Size, Tokens
 from kvferry.kernels.registry import DeviceName, candidates, ranks_are_threads
 
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+GENERATION_CONFIGS = ("auto", "none", "vllm")
+MOST_DRAFTS = 32
 
 
 class Settings(BaseModel):
@@ -35,17 +49,58 @@ class Settings(BaseModel):
             raise ConfigError(explain(error.errors())) from None
 
 
+def read_object(given: Any) -> Any:
+    """A flag gives a mapping as JSON text."""
+    try:
+        return json.loads(given) if isinstance(given, str) else given
+    except ValueError as error:
+        raise ValueError(f"It is not valid JSON ({error}). Write it like '{{\"key\": 1}}', quotes included") from None
+
+
+def _settled_path(given: str) -> str:
+    """A folder's absolute path: a replica has another working folder, and may have another home."""
+    path = Path(given).expanduser()
+    return str(path.absolute()) if given not in GENERATION_CONFIGS and path.is_dir() else given
+
+
+NameOrFolder = Annotated[str, Field(min_length=1), AfterValidator(_settled_path)]
+
+
+class SpeculativeConfig(Settings):
+    method: Literal["ngram"] = "ngram"
+    model: Literal["ngram", "[ngram]"] | None = None
+    """vLLM's older way to give the method."""
+    num_speculative_tokens: int = Field(ge=1, le=MOST_DRAFTS)
+    prompt_lookup_min: int | None = Field(default=None, ge=1)
+    """The fewest last tokens that must have occurred before. Default: 2."""
+    prompt_lookup_max: int | None = Field(default=None, ge=1, le=64)
+    """The most that are looked for. Default: 8."""
+
+    @property
+    def lookup(self) -> range:
+        shortest = self.prompt_lookup_min or min(LOOKUP.start, self.prompt_lookup_max or LOOKUP.start)
+        return range(shortest, (self.prompt_lookup_max or max(shortest, LOOKUP[-1])) + 1)
+
+    @model_validator(mode="after")
+    def _check_lookup(self) -> Self:
+        if not self.lookup:
+            raise ValueError("prompt_lookup_min is above prompt_lookup_max. Lower it")
+        return self
+
+
 class EngineSettings(Settings):
     device: DeviceName = "auto"
     """Where the model runs. `auto` takes a GPU if there is one, or else a NeuronCore, or else the CPU."""
     dtype: Precision = "auto"
     """The weights' type; `half` and `float` work too. `auto` keeps the checkpoint's, if the GPU has it."""
-    max_model_len: int | None = Field(default=None, ge=2)
+    max_model_len: Annotated[int, Field(ge=2), Tokens] | None = None
     """Most tokens in a prompt and its reply. Default: the model's context, or less if the KV cache is smaller."""
     max_num_seqs: int = Field(default=256, ge=1)
     """Most sequences in a step."""
-    max_num_batched_tokens: int = Field(default=512, ge=1)
+    max_num_batched_tokens: Annotated[int, Field(ge=1), Tokens] = 512
     """Most tokens in a step. Longer prompts are computed in chunks."""
+    enable_chunked_prefill: bool = True
+    """Always on."""
     block_size: int = Field(default=16, ge=16, multiple_of=16)
     """Tokens in a KV block. Default on OpenVINO: 32."""
     tensor_parallel_size: int = Field(default=1, ge=1)
@@ -56,6 +111,9 @@ class EngineSettings(Settings):
     """KV memory of each rank. Default: 4GiB on a CPU, and what `gpu_memory_utilization` leaves on a GPU."""
     num_kv_blocks: int | None = Field(default=None, ge=1)
     """The KV cache's size in blocks, in place of `kv_cache_size`."""
+    num_state_slots: int | None = Field(default=None, ge=1)
+    """For a model with recurrent layers: the slots for its running sequences' state and for snapshots of prefixes.
+    Default: up to half of the KV cache's memory."""
     swap_space: Size = 4 * GIB
     """Host memory of each rank for preempted sequences. Those that don't fit are recomputed."""
     gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
@@ -70,14 +128,23 @@ class EngineSettings(Settings):
     `xla-cpu` runs the Neuron back end on XLA's CPU device."""
     enforce_eager: bool = False
     """Call each operation from Python, not a recorded step, and overlap no steps. For debugging."""
-    speculative_tokens: int = Field(default=0, ge=0, le=32)
+    speculative_tokens: int = Field(default=0, ge=0, le=MOST_DRAFTS)
     """Most draft tokens of a sequence in a step, found by looking its last ones up in its own text. Try 8."""
+    speculative_config: Annotated[SpeculativeConfig, BeforeValidator(read_object)] | None = None
+    """The same in vLLM's form, such as {"method": "ngram", "num_speculative_tokens": 8}."""
     threads: int | None = Field(default=None, ge=1)
     """CPU threads of each rank. Default: the usable cores, shared among the ranks."""
-    load_format: Literal["auto", "dummy"] = "auto"
-    """`dummy` makes random weights, and downloads none."""
-    generation_config: Literal["auto", "none", "vllm"] = "auto"
-    """`auto` takes sampling defaults from the model's generation_config.json. `none`, or `vllm`, ignores them."""
+    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    """`safetensors` refuses pickled weights. `dummy` makes random weights, and downloads none."""
+    generation_config: NameOrFolder = "auto"
+    """`auto` takes sampling defaults from the model's generation_config.json. `none`, or `vllm`, ignores them.
+    A folder has the file to use instead."""
+    hf_overrides: Annotated[dict[str, Any], BeforeValidator(read_object)] = Field(default_factory=dict)
+    """Keys that replace those of the model's config.json."""
+    tokenizer: NameOrFolder | None = None
+    """A Hugging Face name or a folder, in place of the model's own tokenizer."""
+    trust_remote_code: bool = False
+    """Accepted, and without effect: no code of a checkpoint is ever run."""
     revision: str | None = None
     """A branch, tag or commit of a hub model."""
     seed: int | None = Field(default=None, ge=0, lt=2**63)
@@ -90,6 +157,31 @@ class EngineSettings(Settings):
     @property
     def in_one_process(self) -> bool:
         return self.tensor_parallel_size == 1 or ranks_are_threads(self.attention_backend)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _count_drafts(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or not given.get("speculative_config"):
+            return given
+        try:
+            count = SpeculativeConfig.parse(read_object(given["speculative_config"])).num_speculative_tokens
+        except ValueError as error:
+            raise ValueError(f"speculative_config: {error}") from None
+        if str(given.get("speculative_tokens", count)) != str(count):
+            raise ValueError("speculative_tokens and speculative_config disagree. Set only one")
+        return given | {"speculative_tokens": count}
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _fit_by_default(cls, given: Any) -> Any:
+        return None if given in ("auto", "-1", -1) else given  # vLLM's ways to ask for our default
+
+    @field_validator("enable_chunked_prefill")
+    @classmethod
+    def _always_chunk(cls, given: bool) -> bool:
+        if not given:
+            raise ValueError("It can't be turned off. For fewer chunks, raise max_num_batched_tokens")
+        return given
 
     @field_validator("dtype", "kv_cache_dtype", mode="before")
     @classmethod

@@ -1,4 +1,4 @@
-"""Byte sizes as people write them."""
+"""Byte sizes and token counts as people write them."""
 
 import math
 import re
@@ -12,6 +12,7 @@ UNITS = {"b": 1} | {
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("ib", 1024), ("i", 1024), ("b", 1000))
 }
+MULTIPLES = {"k": 1000, "m": 1000**2, "K": 1024, "M": 1024**2}
 
 
 def parse_size(size: object) -> int:
@@ -22,6 +23,12 @@ def parse_size(size: object) -> int:
     return round(float(match[1]) * UNITS.get(match[2], GIB))
 
 
+def parse_tokens(count: object) -> object:
+    """As in vLLM, `32k` is 32,000 and `32K` is 32,768. Anything else is left for the check of an integer."""
+    match = re.fullmatch(r"(\d*\.?\d+)([km])|(\d+)([KM])", count.strip()) if isinstance(count, str) else None
+    return round(float(match[1] or match[3]) * MULTIPLES[match[2] or match[4]]) if match else count
+
+
 def format_size(size: float) -> str:
     """Rounded up, so that a size that we recommend is enough."""
     power = min(4, max(0, int(math.log2(max(size, 1)) // 10)))
@@ -30,3 +37,4 @@ def format_size(size: float) -> str:
 
 # Dumped with its unit, since a bare number would be read back as GiB.
 Size = Annotated[int, BeforeValidator(parse_size), PlainSerializer(lambda size: f"{size}B")]
+Tokens = BeforeValidator(parse_tokens)

@@ -9,7 +9,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from kvferry.cluster.config import SAME_IN_EVERY_POOL, AppSettings, PoolSettings
 from kvferry.engine.settings import DTYPE_ALIASES
-from kvferry.engine.sizes import UNITS, parse_size
+from kvferry.engine.sizes import UNITS, parse_size, parse_tokens
 
 Schema = dict[str, Any]
 HELM = Path(__file__).parents[1] / "helm"
@@ -20,6 +20,9 @@ class AsWritten(GenerateJsonSchema):
     """Describes settings as people write them, before pydantic's validators have read them."""
 
     def function_before_schema(self, schema: Any) -> Schema:
+        if schema["function"]["function"] is parse_tokens:
+            number = super().function_before_schema(schema)
+            return number | {"type": ["integer", "string"], "pattern": r"^([0-9]*\.?[0-9]+[km]|[0-9]+[KM]|auto)$"}
         if schema["function"]["function"] is not parse_size:
             return super().function_before_schema(schema)
         prefixes = "".join(sorted({unit[0] for unit in UNITS} - {"b"}))

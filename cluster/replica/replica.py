@@ -92,7 +92,7 @@ class Replica:
         store = partial(self._tier.call, TierActor.put) if self._tier else None
         self._transfers = KVTransferClient(engine.codec, engine.scheduler.lease.home.unit_bytes, store)
         self.loop = EngineLoop(engine, lambda events: self.requests.on_events(events), self._fail_from_thread)
-        grammars = partial(Grammars.of, self.spec.resolved.source, self.spec.limits)
+        grammars = partial(Grammars.of, self.spec.resolved.tokenizer_source, self.spec.limits)
         self.requests = ReplicaRequests(self.loop, self.spec.settings.role == "prefill", grammars)
         self.loop.start()
         for call in ready:

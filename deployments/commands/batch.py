@@ -66,7 +66,7 @@ class Batch:
     def __init__(self, settings: AppSettings, output: BinaryIO, progress: Any) -> None:
         pool = next(iter(settings.pools.values()))
         self._llm = LLM(settings.model, skip_tokenizer_init=True, **pool.engine.model_dump(exclude_unset=True))
-        tokenizer = self._llm.tokenizer = Tokenizer(self._llm.resolved.source, settings.chat_template)
+        tokenizer = self._llm.tokenizer = Tokenizer(self._llm.resolved.tokenizer_source, settings.chat_template)
         self._model = describe_model(settings, self._llm.resolved, tokenizer, self._llm.max_model_len)
         self._llm.limits = self._model.limits
         self._processor, self._text = Processor(self._model), TextProcessor(self._model, tokenizer)

@@ -33,7 +33,7 @@ def launch(file: ServeFile, host: str, port: int, grpc_port: int) -> int:
 
     given = AppSettings.parse(file.args)
     # Paths are settled before the home folder changes; the API keeps the name that was given.
-    settings = anchored(given).model_copy(update={"served_model_name": given.served_model_name or given.model})
+    settings = anchored(given).model_copy(update={"served_model_name": given.names})
     port, grpc_port = _free_port(host, port, "--port"), _free_port(host, grpc_port, "--grpc-port")
     if port == grpc_port:
         raise ConfigError(f"HTTP and gRPC can't share port {port}. Choose another --grpc-port.")
@@ -70,8 +70,7 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int, grpc_po
         _deploy(graph, file)
         base = f"http://{f'[{host}]' if ':' in host else host}:{port}{file.route_prefix.rstrip('/')}"
         print(
-            f"kvferry is serving {settings.served_model_name} at {base}/v1, "
-            f"and gRPC on port {grpc_port}. Ctrl-C stops it.",
+            f"kvferry is serving {settings.names[0]} at {base}/v1, and gRPC on port {grpc_port}. Ctrl-C stops it.",
             file=sys.stderr,
             flush=True,
         )

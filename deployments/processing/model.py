@@ -13,7 +13,7 @@ from kvferry.engine.text.tools import FormatName
 @dataclass(frozen=True)
 class ServedModel:
     settings: AppSettings
-    source: ModelSource
+    source: ModelSource  # of the tokenizer
     limits: Limits
     embedding_size: int
     embedding: EmbeddingConfig
@@ -22,9 +22,9 @@ class ServedModel:
 
     @property
     def name(self) -> str:
-        return self.settings.served_model_name or self.settings.model
+        return self.settings.names[0]
 
     def check_name(self, asked: str | None) -> None:
-        if asked and asked not in (self.name, self.settings.model):
+        if asked and asked not in (*self.settings.names, self.settings.model):
             message = f"There is no model '{asked[:200]}' here. Use '{self.name}'."
             raise InvalidRequest(message, "model", "model_not_found")

@@ -1,10 +1,15 @@
 """Reads config.json as transformers does, and refuses what it asks for that no family here does."""
 
 import dataclasses
+import json
 import logging
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from kvferry.engine.errors import ConfigError
+from kvferry.engine.loading.overrides import overridden
 from kvferry.engine.loading.source import NO_CONFIG, ModelSource, read_json
 from kvferry.engine.models.families import FAMILIES
 from kvferry.engine.models.spec import ModelSpec
@@ -33,7 +38,7 @@ REPEATS = {"hidden_act": "hidden_activation", "sliding_window_size": "sliding_wi
 logger = logging.getLogger(__name__)
 
 
-def read_config(source: ModelSource) -> Any:
+def read_config(source: ModelSource, overrides: Mapping[str, Any] | None = None) -> Any:
     from transformers import AutoConfig  # ranks get a resolved config, and need not import it
 
     model, folder, names = source.model, source.folder(), source.names()
@@ -44,10 +49,12 @@ def read_config(source: ModelSource) -> Any:
             f"'{model}' holds a LoRA adapter beside its weights, and kvferry applies none. Merge it into the weights "
             "or, if that is done, use a copy without adapter_config.json."
         )
-    raw = read_json(folder / "config.json")
+    raw = overridden(read_json(folder / "config.json"), overrides or {})
     _check_keys(model, raw)
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with tempfile.TemporaryDirectory() as copy:  # as keywords, overrides would miss the reading of older keys
+            Path(copy, "config.json").write_text(json.dumps(raw))
+            config = AutoConfig.from_pretrained(copy if overrides else folder, trust_remote_code=False)
         if getattr(config, "rope_parameters", None):
             # transformers does this again as it builds a model, and only then do some top-level keys take effect.
             config.standardize_rope_params()

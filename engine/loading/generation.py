@@ -1,7 +1,8 @@
 """What a model's generation_config.json says: its end tokens, and the defaults of sampling."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 from kvferry.engine.errors import ConfigError, explain
 from kvferry.engine.loading.source import ModelSource
 from kvferry.engine.params import SamplingParams
+from kvferry.engine.settings import GENERATION_CONFIGS
 
 FILE = "generation_config.json"
 # transformers' names, and those of `SamplingParams`.
@@ -49,14 +51,20 @@ class GenerationConfig:
             logger.warning("kvferry doesn't apply the model's generation settings %s.", ", ".join(self.not_applied))
 
 
-def read_generation_config(source: ModelSource, config: Any, with_defaults: bool) -> GenerationConfig:
+def read_generation_config(source: ModelSource, config: Any, setting: str) -> GenerationConfig:
     """Like transformers, it reads config.json where the model has no file for this."""
+    if setting not in GENERATION_CONFIGS:
+        if not Path(setting, FILE).is_file():
+            raise ConfigError(f"generation_config is '{setting}'. Set it to auto, none, or a folder that has {FILE}.")
+        own = read_generation_config(source, config, "none")
+        other = read_generation_config(ModelSource(setting), config, "auto")
+        return replace(other, eos_ids=own.eos_ids | other.eos_ids)
     file = FILE if FILE in source.names() else "config.json"
     given = {key: value for key, value in source.settings(file).items() if value is not None}
     if file != FILE:
         given = {key: value for key, value in given.items() if OLD_DEFAULTS.get(key) != value}
     eos_ids = frozenset([*_token_ids(config.eos_token_id, "config.json"), *_token_ids(given.get("eos_token_id"), file)])
-    if not with_defaults:
+    if setting != "auto":
         return GenerationConfig(eos_ids, {})
     asked = {name: given[key] for key, name in APPLIED.items() if key in given}
     if given.get("do_sample") is False:

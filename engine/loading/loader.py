@@ -53,7 +53,7 @@ def load_weights(resolved: ResolvedConfig, shard: Shard, backend: Backend) -> We
     if settings.load_format == "dummy":
         reader = RandomWeights(settings.seed or 0, staging, resolved.dtype, 1 - spec.norm_offset)
     else:
-        reader = Checkpoint(weight_files(resolved.source), spec.names.prefix)
+        reader = Checkpoint(weight_files(resolved.source, settings.load_format == "auto"), spec.names.prefix)
         spec = reader.tensors.fit(spec, resolved.source.model)
         if spec.tied_head != resolved.spec.tied_head:
             spec = _tied_if_equal(spec, reader, quiet=shard.rank > 0)

@@ -15,7 +15,7 @@ from kvferry.engine.loading.embedding import MODULES
 from kvferry.engine.loading.exports import check_export, export_files
 from kvferry.engine.loading.generation import GenerationConfig, read_generation_config
 from kvferry.engine.loading.source import ModelSource
-from kvferry.engine.loading.weight_files import stored_tensors, weight_files
+from kvferry.engine.loading.weight_files import main_file, stored_tensors, weight_files
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.spec import ModelSpec
 from kvferry.engine.models.weights import WeightMap
@@ -39,11 +39,12 @@ class ResolvedConfig:
     dtype: torch.dtype
     kv_dtype: torch.dtype
     generation: GenerationConfig
+    tokenizer_source: ModelSource
 
     @classmethod
     def of(cls, model: str, settings: EngineSettings) -> "ResolvedConfig":
         source = ModelSource(model, settings.revision).pinned()
-        config = read_config(source)
+        config = read_config(source, settings.hf_overrides)
         spec = _without_absent_head(describe(config, model), config, source, settings.load_format == "dummy")
         if settings.max_model_len and settings.max_model_len > spec.context:
             raise ConfigError(
@@ -56,13 +57,18 @@ class ResolvedConfig:
         kv_name = settings.kv_cache_dtype.replace("u8", "uint8")
         kv_dtype = dtype if kv_name == "auto" else getattr(torch, kv_name)
         WeightMap(spec, Shard(ranks=settings.tensor_parallel_size))  # each part refuses a split that it can't make
-        generation = read_generation_config(source, config, settings.generation_config == "auto")
-        return cls(source, settings, spec, platform, dtype, kv_dtype, generation)
+        generation = read_generation_config(source, config, settings.generation_config)
+        tokenizer = source
+        if settings.tokenizer not in (None, model):
+            tokenizer = ModelSource(str(settings.tokenizer), first_file="tokenizer_config.json").pinned()
+        return cls(source, settings, spec, platform, dtype, kv_dtype, generation, tokenizer)
 
     def check_checkpoint(self) -> None:
         """Compare it with its config, before any weight is read or downloaded."""
         if self.settings.load_format == "dummy":
             return
+        if self.settings.load_format == "safetensors" and ".safetensors" not in main_file(self.source):
+            raise ConfigError(f"'{self.source.model}' has no safetensors weights. Set load_format to auto.")
         if self.source.export:
             check_export(self.source)
         elif tensors := stored_tensors(self.source, self.spec):

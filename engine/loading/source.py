@@ -32,6 +32,7 @@ class ModelSource:
 
     model: str
     revision: str | None = None
+    first_file: str = "config.json"  # which it can't lack. A tokenizer may be published without a model
 
     @property
     def is_folder(self) -> bool:
@@ -112,7 +113,7 @@ class ModelSource:
             raise ConfigError(f"The model folder '{self.model}' doesn't exist. Give a folder or a Hugging Face name.")
         with self._hub_errors():
             # One file first: a gated model lists its files to anyone, and says that it is gated only here.
-            return Path(huggingface_hub.hf_hub_download(self.model, "config.json", revision=self.revision)).parent
+            return Path(huggingface_hub.hf_hub_download(self.model, self.first_file, revision=self.revision)).parent
 
     def _listing(self, snapshot: Path) -> set[str] | None:
         try:
@@ -147,7 +148,10 @@ class ModelSource:
                 "Check the name; a private model needs HF_TOKEN."
             ) from None
         except errors.RemoteEntryNotFoundError:
-            raise ConfigError(NO_CONFIG.format(self.model)) from None
+            no_tokenizer = f"'{self.model}' has no {self.first_file}. Set tokenizer to a model that has."
+            raise ConfigError(
+                NO_CONFIG.format(self.model) if self.first_file == "config.json" else no_tokenizer
+            ) from None
         except (errors.EntryNotFoundError, httpx2.HTTPError, OSError) as error:
             cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
             reason = str(cause or error).strip().partition("\n")[0] or type(cause or error).__name__

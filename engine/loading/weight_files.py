@@ -36,14 +36,14 @@ def main_file(source: ModelSource) -> str:
     )
 
 
-def weight_files(source: ModelSource) -> list[Path]:
+def weight_files(source: ModelSource, or_pickled: bool = True) -> list[Path]:
     """Downloads them if need be."""
     main = main_file(source)
     try:
         return [_required(source, name, main) for name in _parts(source, main)]
     except ConfigError:
         # Without the hub, the same commit's weights in the other format will do.
-        pickled = next((name for name in PICKLED if source.cached(name)), None)
+        pickled = next((name for name in PICKLED if or_pickled and source.cached(name)), None)
         if source.is_folder or main not in SAFETENSORS or not (paths := pickled and _cached(source, pickled)):
             raise
         return paths

@@ -2,10 +2,9 @@
 
 import sys
 
-# By the length of the match, from two tokens on: how often the next token is taken to be right before any is seen.
-FIRST_RATES = (0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-SHORTEST = 2
-LONGEST = SHORTEST + len(FIRST_RATES) - 1
+# By the length of the match, from one token on: how often the next token is taken to be right before any is seen.
+FIRST_RATES = (0.1, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+LOOKUP = range(2, 9)  # the lengths of match that are searched for
 LEARNING = 0.2
 FREE_ROWS = 8  # a step's reading of the weights takes about as long as computing this many rows
 
@@ -13,7 +12,8 @@ FREE_ROWS = 8  # a step's reading of the weights takes about as long as computin
 class NgramProposer:
     """It learns from every token, drafted or not, so it backs off and recovers at no cost."""
 
-    def __init__(self) -> None:
+    def __init__(self, lookup: range = LOOKUP) -> None:
+        self._lookup = lookup
         self._text = ""  # a character for each token, since a string's search is fast
         self._rates = list(FIRST_RATES)
         self._matched = 0  # the last tokens that are also those before `_source`
@@ -25,7 +25,7 @@ class NgramProposer:
         drafts: list[int] = []
         chance, period = 1.0, len(tokens) - self._source
         while self._matched and len(drafts) < most:
-            chance *= self._rates[min(self._matched + len(drafts), LONGEST) - SHORTEST]
+            chance *= self._rates[min(self._matched + len(drafts), len(FIRST_RATES)) - 1]
             if chance < sharing / (sharing + FREE_ROWS):
                 break
             drafts.append(tokens[self._source + len(drafts) % period])
@@ -37,7 +37,7 @@ class NgramProposer:
         for token in new:
             if not self._matched:
                 break
-            right, kind = tokens[self._source] == token, min(self._matched, LONGEST) - SHORTEST
+            right, kind = tokens[self._source] == token, min(self._matched, len(FIRST_RATES)) - 1
             self._rates[kind] += LEARNING * (right - self._rates[kind])
             self._matched, self._source = self._matched + 1 if right else 0, self._source + 1
         if not self._matched:
@@ -46,8 +46,8 @@ class NgramProposer:
     def _search(self) -> None:
         """For the longest match, and the latest of those."""
         end = len(self._text) - 1
-        for length in range(SHORTEST, LONGEST + 1):
-            if (at := self._text.rfind(self._text[-length:], 0, end)) < 0:
+        for length in self._lookup:
+            if length > len(self._text) or (at := self._text.rfind(self._text[-length:], 0, end)) < 0:
                 return
             self._matched, self._source = length, at + length
             end = self._source

@@ -45,6 +45,11 @@ class Tokenizer:
         self._spellings: dict[int, bytes] = {}
 
     @property
+    def pretrained(self) -> Any:
+        """The object of transformers."""
+        return self._tokenizer
+
+    @property
     def eos_ids(self) -> frozenset[int]:
         return frozenset({self._tokenizer.eos_token_id} - {None})
 

@@ -84,12 +84,12 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card]}
+        return {"object": "list", "data": [card | {"id": name} for name in model.settings.names]}
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Json:
         model.check_name(name)
-        return card
+        return card | ({"id": name} if name in model.settings.names else {})
 
     @app.get("/version")
     async def get_version() -> Json:
