@@ -4,124 +4,30 @@ They are part of the package, not of the tests, so that they can run on a user's
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import accumulate, product
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kvferry.kernels.contract import Backend, Forward, KVStore, Matrix, QuantizingBackend, QueuedBackend
-from kvferry.kernels.operands import GROUP, Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
-from kvferry.kernels.oracle import Oracle
-from kvferry.kernels.portable import recoded
+from kvferry.kernels import feature_checks
+from kvferry.kernels.contract import Forward, QuantizingBackend, QueuedBackend
+from kvferry.kernels.operands import GROUP, Activation, AttentionLayer, Batch, Bounds, Draw, Norm
 from kvferry.kernels.quantization import quantize
-from kvferry.kernels.registry import Needs
+from kvferry.kernels.trial import (
+    BLOCKS,
+    TOLERANCE,
+    Case,
+    Trial,
+    WrongNumbers,
+    expect_close,
+    expect_same_blocks,
+)
 
-# By the least precise type on the way, for results of about unit size.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.uint8: 6e-2}
-BLOCKS = 40
-
-
-class WrongNumbers(AssertionError):
-    """A back end ran, but disagrees with the reference."""
-
-
-@dataclass(frozen=True)
-class Case:
-    heads: int = 6
-    kv_heads: int = 2
-    head_dim: int = 64
-    block_size: int = 16
-    dtype: torch.dtype = torch.float32
-    kv_dtype: torch.dtype | None = None  # by default `dtype`
-    masks: tuple[tuple[bool, bool], ...] = Needs.masks
-
-    @classmethod
-    def of(cls, needs: Needs) -> "Case":
-        dtypes = getattr(torch, needs.dtype), getattr(torch, needs.kv_dtype)
-        return cls(needs.heads, needs.kv_heads, needs.head_dim, needs.block_size, *dtypes, needs.masks)
-
-
-class Trial:
-    """A back end beside a float32 reference, with seeded inputs that both can hold exactly."""
-
-    def __init__(self, backend: Backend, case: Case) -> None:
-        self.backend, self.case = backend, case
-        self.reference = Oracle()
-        self.shape = KVShape(2, case.block_size, case.kv_heads, case.head_dim, case.kv_dtype or case.dtype)
-        self.generator = torch.Generator().manual_seed(0)
-        self.activations = backend.activation_dtype(case.dtype)
-
-    def random(self, *size: int, scale: float = 1.0) -> Tensor:
-        values = (torch.randn(size, generator=self.generator) * scale).to(self.case.dtype)
-        return (values.to(self.shape.dtype) if self.shape.dtype.is_floating_point else values).float()
-
-    def give(self, activations: Tensor) -> Tensor:
-        return activations.to(self.backend.device, self.activations, copy=True)
-
-    def give_norm(self, norm: Norm) -> Norm:
-        device = self.backend.device
-        return replace(norm, weight=norm.weight.to(device), bias=None if norm.bias is None else norm.bias.to(device))
-
-    def expect(self, actual: Tensor, expected: Tensor, precision: torch.dtype | None = None) -> None:
-        tolerance = max(TOLERANCE[self.activations], TOLERANCE[precision or self.activations])
-        _expect_close(recoded(actual.cpu(), torch.float32), recoded(expected, torch.float32), tolerance)
-
-    def stores(self) -> tuple[KVStore, KVStore]:
-        """Ours and the reference's, with the same random contents."""
-        stores = self.backend.new_store(self.shape, BLOCKS), self.reference.new_store(self.shape, BLOCKS)
-        slots = torch.arange(BLOCKS * self.shape.block_size)
-        for layer, (keys, values) in enumerate(self._contents):
-            stores[0].write(layer, self.give(keys), self.give(values), slots)
-            stores[1].write(layer, keys, values, slots)
-        return stores
-
-    @cached_property
-    def _contents(self) -> Tensor:
-        shape = self.shape
-        return self.random(shape.layers, 2, BLOCKS * shape.block_size, shape.kv_heads, shape.head_dim)
-
-    def matrices(self, outputs: int, inputs: int, gated: bool = False, bias: bool = False) -> tuple[Matrix, Matrix]:
-        ours = self.backend.new_matrix(outputs, inputs, self.case.dtype, gated)
-        theirs = self.reference.new_matrix(outputs, inputs, torch.float32, gated)
-        for part in range(1 + gated):
-            weights, offsets = self.random(outputs, inputs, scale=inputs**-0.5), self.random(outputs)
-            for matrix, (first, end) in product((ours, theirs), ((0, 5), (5, outputs))):
-                matrix.fill(first, weights[first:end], part)
-                if bias:
-                    matrix.fill_bias(first, offsets[first:end], part)
-        return ours, theirs
-
-    def batch(self, spans: list[tuple[int, int]], window: int | None = None) -> Batch:
-        """Sequences of (cached, new) tokens in shuffled blocks of layer group 1, with holes behind the window."""
-        size = self.shape.block_size
-        free = torch.randperm(BLOCKS, generator=self.generator).tolist()
-        tables = np.full((2, len(spans), BLOCKS), -1, np.int32)
-        for sequence, (cached, new) in enumerate(spans):
-            for index in range(max(0, cached - window + 1) // size if window else 0, -(-(cached + new) // size)):
-                tables[1, sequence, index] = free.pop()
-        positions = np.concatenate([np.arange(cached, cached + new, dtype=np.int32) for cached, new in spans])
-        starts = np.array([0, *accumulate(new for _, new in spans)], np.int32)
-        return Batch(positions * 7 % 50, positions, starts, tables)
-
-
-def _expect_close(actual: Tensor, expected: Tensor, tolerance: float) -> None:
-    """Not torch.testing, whose first call costs the self-test a second of imports."""
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        raise WrongNumbers(f"{actual.dtype}{list(actual.shape)} in place of {expected.dtype}{list(expected.shape)}")
-    if torch.equal(actual, expected):
-        return
-    errors = (actual.float() - expected.float()).abs()
-    if wrong := int((~(errors <= tolerance * (1 + expected.float().abs()))).sum()):  # NaN counts as wrong
-        raise WrongNumbers(f"{wrong:,} of {errors.numel():,} are off, by up to {float(errors.max()):.3g}")
-
-
-def _expect_same_blocks(store: KVStore, reference: KVStore) -> None:
-    everything = range(BLOCKS)
-    _expect_close(store.export_blocks(everything), reference.export_blocks(everything), 0)
+__all__ = ["ALL_CHECKS", "BLOCKS", "FEATURE_CHECKS", "TOLERANCE", "Case", "Trial", "WrongNumbers"]
 
 
 def check_write(trial: Trial) -> None:
@@ -130,14 +36,14 @@ def check_write(trial: Trial) -> None:
     keys, values = trial.random(2, len(slots), trial.case.kv_heads, trial.case.head_dim)
     ours.write(1, trial.give(keys), trial.give(values), slots)
     theirs.write(1, keys, values, slots)
-    _expect_same_blocks(ours, theirs)
+    expect_same_blocks(ours, theirs)
 
 
 def check_copy(trial: Trial) -> None:
     stores = trial.stores()
     for store in stores:
         store.copy([3, 3, BLOCKS - 1], [0, 9, 4])
-    _expect_same_blocks(*stores)
+    expect_same_blocks(*stores)
 
 
 def check_swap(trial: Trial) -> None:
@@ -150,7 +56,7 @@ def check_swap(trial: Trial) -> None:
     swap.swap_out([30, 4, 17, 18], [5, 0, 6, 2])
     swap.swap_in([6, 2, 0, 5], [4, 25, 8, 9])
     stores[1].import_blocks([4, 25, 8, 9], stores[1].export_blocks([17, 18, 4, 30]))
-    _expect_same_blocks(*stores)
+    expect_same_blocks(*stores)
 
 
 def _check_attention(trial: Trial, spans: list[tuple[int, int]]) -> None:
@@ -267,7 +173,7 @@ def check_draw(trial: Trial) -> None:
         for number, (row, temperature, floor, top_p) in enumerate(settings)
     ]
     tokens = trial.backend.draw(logits.to(trial.backend.device), draws)
-    _expect_close(torch.tensor(tokens), torch.tensor(trial.reference.draw(logits, draws)), 0)
+    expect_close(torch.tensor(tokens), torch.tensor(trial.reference.draw(logits, draws)), 0)
 
 
 def check_token_masks(trial: Trial) -> None:
@@ -276,7 +182,7 @@ def check_token_masks(trial: Trial) -> None:
     masks = {row: np.packbits(allowed[row].numpy(), bitorder="little").tobytes() for row in (3, 0, 2)}
     masked = trial.backend.upload(logits.clone())
     trial.backend.apply_token_masks(masked, masks)
-    _expect_close(masked.cpu().exp(), logits.exp() * allowed[:, :45], 1e-6)
+    expect_close(masked.cpu().exp(), logits.exp() * allowed[:, :45], 1e-6)
 
 
 def _two_layers(trial: Trial, embedding_scale: float) -> tuple[Forward, Forward]:
@@ -285,6 +191,7 @@ def _two_layers(trial: Trial, embedding_scale: float) -> tuple[Forward, Forward]
     width = case.heads * case.head_dim
     tables, qkvs = trial.matrices(50, width), trial.matrices(width + 2 * case.kv_heads * case.head_dim, width)
     outputs, stores = trial.matrices(width, width), trial.stores()
+    more = feature_checks.other_layers(trial, width)
 
     def forward(side: int, batch: Batch) -> Tensor:
         backend, store = (trial.backend, trial.reference)[side], stores[side]
@@ -295,7 +202,7 @@ def _two_layers(trial: Trial, embedding_scale: float) -> tuple[Forward, Forward]
             layer = AttentionLayer(1, index, case.heads, case.head_dim**-0.5, *limits)
             queries = backend.rotate_and_cache(backend.linear(x, qkvs[side]), store, layer, batch)
             x = backend.linear(backend.attention(queries, store, layer, batch), outputs[side], add_to=x)
-        return x
+        return more(side, x, batch)
 
     return partial(forward, 0), partial(forward, 1)
 
@@ -322,6 +229,8 @@ def check_capture(trial: Trial) -> None:
             token_ids=np.concatenate([[~1], batch.token_ids[1:]], dtype=np.int32),
             carried=backend.upload(torch.tensor([0, batch.token_ids[0]])),
         )
+        if "delta_net" in trial.case.features:
+            feature_checks.expect_same_states(trial, partial(captured, carrying), partial(forward, batch))
         trial.expect(captured(carrying).cpu(), forward(batch).cpu())
 
 
@@ -342,3 +251,5 @@ COMPUTE_CHECKS = _by_name(
 QUEUE_CHECKS = _by_name(check_capture)  # for a `QueuedBackend`
 ALL_CHECKS = CACHE_CHECKS | COMPUTE_CHECKS | QUEUE_CHECKS  # with float weights
 QUANTIZING_CHECKS = _by_name(check_quantized)  # for the CPU's back ends
+# For the models that need them, on the back ends that have them.
+FEATURE_CHECKS = _by_name(*feature_checks.CHECKS)

@@ -1,5 +1,9 @@
-"""What every device provides. Nothing here is optional: no method may answer "not supported"."""
+"""What every device provides. No cache operation is optional.
 
+Only some models use the operations that `FEATURES` in the registry names. A back end's `Candidate` lists those it has.
+"""
+
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -10,7 +14,18 @@ from torch import Tensor
 
 from kvferry.kernels.collective import ALONE, Rendezvous
 from kvferry.kernels.host import usable_cores
-from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
+from kvferry.kernels.operands import (
+    Activation,
+    AttentionLayer,
+    Batch,
+    Bounds,
+    DeltaLayer,
+    Draw,
+    KVShape,
+    Norm,
+    Routing,
+    StateShape,
+)
 from kvferry.kernels.pages import zeroed
 
 Forward = Callable[[Batch], Tensor]
@@ -77,6 +92,59 @@ class ExportedSwap(SwapSpace):
             self._store.import_blocks(blocks[part], self._data[list(places[part])])
 
 
+class StateStore:
+    """Numbered slots of recurrent state, in the portable layout on any torch device.
+
+    A slot takes megabytes, so each is moved by a copy of its own, with no temporary.
+    """
+
+    def __init__(self, shape: StateShape, num_slots: int, device: torch.device) -> None:
+        self.shape, self.num_slots = shape, num_slots
+        size, dtype = (max(1, num_slots), *shape.portable), torch.float32
+        self.data = zeroed(size, dtype) if device.type == "cpu" else torch.zeros(size, dtype=dtype, device=device)
+        conv, delta = self.data.tensor_split([math.prod(shape.conv_shape)], dim=-1)
+        self.conv = conv.unflatten(-1, shape.conv_shape)  # [slot, layer, key_head, token, q|k|v]
+        self.delta = delta.unflatten(-1, shape.delta_shape)  # [slot, layer, key_head, value head, key_dim, value_dim]
+
+    def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Copy whole slots. No slot is both a source and a target."""
+        _copy_slots(self.data, sources, self.data, targets)
+
+    def export_slots(self, slots: Sequence[int]) -> Tensor:
+        """A host copy, float32 [slot, layer, key_head, conv|delta]."""
+        data = torch.empty(len(slots), *self.shape.portable)
+        _copy_slots(self.data, slots, data, range(len(slots)))
+        return data
+
+    def import_slots(self, slots: Sequence[int], data: Tensor) -> None:
+        """The inverse of `export_slots`."""
+        _copy_slots(data, range(len(slots)), self.data, slots)
+
+    def new_swap(self, places: int) -> SwapSpace:
+        return StateSwap(self, places)
+
+
+class StateSwap(SwapSpace):
+    """Host memory for slots, which its methods take in place of blocks."""
+
+    def __init__(self, store: StateStore, places: int) -> None:
+        self._store, self._data = store, zeroed((max(1, places), *store.shape.portable), torch.float32)
+
+    def swap_out(self, blocks: Sequence[int], places: Sequence[int]) -> None:
+        _copy_slots(self._store.data, blocks, self._data, places)
+
+    def swap_in(self, places: Sequence[int], blocks: Sequence[int]) -> None:
+        _copy_slots(self._data, places, self._store.data, blocks)
+
+
+def _copy_slots(source: Tensor, sources: Sequence[int], target: Tensor, targets: Sequence[int]) -> None:
+    for old, new in zip(sources, targets, strict=True):
+        if source.is_cpu and target.is_cpu:  # numpy: torch's threads would spin on our cores afterwards
+            target.numpy()[new] = source.numpy()[old]
+        else:
+            target[new].copy_(source[old])
+
+
 class AttentionKernel(ABC):
     """Only reads a store, so that choosing a kernel can't take a cache operation away."""
 
@@ -107,6 +175,13 @@ class Matrix(ABC):
     @abstractmethod
     def fill_bias(self, first: int, values: Tensor, part: int = 0) -> None:
         """Set the bias of the outputs from `first` on. It starts as zero."""
+
+
+class MatrixStack:
+    """Matrices of one shape, one for each expert. A back end's subclass may keep them in one piece of memory."""
+
+    def __init__(self, matrices: Sequence[Matrix]) -> None:
+        self.matrices = matrices
 
 
 class MemoryUse(NamedTuple):
@@ -186,6 +261,59 @@ class Backend(ABC):
     @abstractmethod
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
         """Sample from float32 logits by Gumbel-max, with noise that depends on the key and the token id alone."""
+
+    def new_matrix_stack(
+        self, count: int, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False, bits: int | None = None
+    ) -> MatrixStack:
+        """Only a `QuantizingBackend` is given `bits`."""
+        if bits is None:
+            return MatrixStack([self.new_matrix(outputs, inputs, dtype, gated) for _ in range(count)])
+        assert isinstance(self, QuantizingBackend)
+        return MatrixStack([self.new_quantized_matrix(outputs, inputs, dtype, gated, bits) for _ in range(count)])
+
+    def new_state_store(self, shape: StateShape, num_slots: int) -> StateStore:
+        return StateStore(shape, num_slots, self.device)
+
+    def experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        up: MatrixStack,
+        down: MatrixStack,
+        routing: Routing,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        """The weighted sum of the gated MLPs that each row's [rows, experts] router scores choose.
+
+        A weight multiplies `down`'s bias too. The order of a row's sum must depend on that row alone.
+        """
+        raise NotImplementedError(f"The back end '{self.name}' has no routed experts.")
+
+    def delta_net(self, projected: Tensor, states: StateStore, layer: DeltaLayer, batch: Batch) -> Tensor:
+        """A gated delta net, from [rows, q|k|v|z|b|a] to [rows, value_heads * value_dim].
+
+        q, k and v go through the causal convolution and SiLU. q and k are then scaled to length 1, and q by
+        1 / sqrt(key_dim) too. Row by row, each value head's [key_dim, value_dim] state S gives:
+
+            S *= exp(-decay_rate * softplus(a + decay_bias))
+            S += outer(k, sigmoid(b) * (v - k @ S))
+            result = norm(q @ S) * silu(z)
+
+        It reads the batch's `state_sources`, and writes its `state_targets` and no other slot.
+        """
+        raise NotImplementedError(f"The back end '{self.name}' has no gated delta net.")
+
+    def multiply(self, x: Tensor, by: Tensor | float, *, sigmoid: bool = False, add_to: Tensor | None = None) -> Tensor:
+        """`x` times a number, or times activations of its own width or of width 1, or times their sigmoid."""
+        raise NotImplementedError(f"The back end '{self.name}' has no elementwise product.")
+
+    def norm_add_norm(self, x: Tensor, norm: Norm, add_to: Tensor, next_norm: Norm) -> Tensor:
+        """Two norms that a back end may fuse. The sum is left in `add_to`."""
+        return self.norm(self.norm(x, norm, add_to), next_norm)
+
+    def all_reduce_norm(self, x: Tensor, add_to: Tensor, next_norm: Norm) -> Tensor:
+        """A sum and a norm that a back end may fuse. The sum is left in `add_to`."""
+        return self.norm(self.all_reduce(x, add_to), next_norm)
 
     def compile(self, forward: Forward, max_rows: int) -> Forward:
         """A quicker equivalent of `forward`, whose result is valid until its next call.

@@ -1,5 +1,6 @@
 """The records that kernels take as arguments."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -13,6 +14,7 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 UNIT = 16  # tokens: blocks are multiples of this, and travel in pieces of this size
 GROUP = 32  # neighbouring inputs whose quantized weights share a scale
+L2_EPS = 1e-6  # added to the squared length of a delta net's queries and keys
 U8_HEADER = 8  # bytes: in uint8, each head of each token starts with a float32 scale and zero point
 
 
@@ -46,6 +48,47 @@ class KVShape:
 
 
 @dataclass(frozen=True)
+class StateShape:
+    """One slot of a state store: the float32 recurrent state of one sequence, in all its recurrent layers."""
+
+    layers: int
+    key_heads: int
+    value_heads: int  # each key head serves the same number of neighbouring value heads
+    key_dim: int
+    value_dim: int
+    conv_kernel: int
+
+    @property
+    def values_per_key(self) -> int:
+        return self.value_heads // self.key_heads
+
+    @property
+    def conv_shape(self) -> tuple[int, int]:
+        """One key head's last inputs to the convolution, oldest first: [token, q|k|v of its value heads]."""
+        return (self.conv_kernel - 1, 2 * self.key_dim + self.values_per_key * self.value_dim)
+
+    @property
+    def delta_shape(self) -> tuple[int, int, int]:
+        """One key head's matrices: [value head, key_dim, value_dim]."""
+        return (self.values_per_key, self.key_dim, self.value_dim)
+
+    @property
+    def portable(self) -> tuple[int, int, int]:
+        """[layer, key_head, conv|delta]. Ranks split it by key head."""
+        return (self.layers, self.key_heads, math.prod(self.conv_shape) + math.prod(self.delta_shape))
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * math.prod(self.portable)
+
+    @property
+    def projected_widths(self) -> tuple[int, ...]:
+        """Of the parts of a delta net's input: q, k, v, the output gate z, the write strength b and the decay a."""
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        return (keys, keys, values, values, self.value_heads, self.value_heads)
+
+
+@dataclass(frozen=True)
 class Batch:
     """One step's tokens, a row each. A sequence's rows are adjacent and their positions consecutive."""
 
@@ -55,6 +98,9 @@ class Batch:
     tables: Ints  # [layer groups, sequences, blocks], -1 where a sequence has no block
     # For a `QueuedBackend` only: tokens that are still on the device. A token id of ~n stands for the nth.
     carried: torch.Tensor | None = None
+    # For models with recurrent state. A slot is a target at most once, and then the source of no other sequence.
+    state_sources: Ints | None = None  # [sequences], the slot that each starts from, or -1 for zeros
+    state_targets: Ints | None = None  # [2, rows], the slots that get the state after this row, or -1
 
     @property
     def rows(self) -> int:
@@ -98,9 +144,41 @@ class AttentionLayer:
     scale: float
     window: int | None = None  # a token sees this many tokens, itself included
     soft_cap: float | None = None
-    rotary: torch.Tensor | None = None  # float32 [position, cos|sin, head_dim / 2]
+    # float32 [position, cos|sin, pairs]. Channel n turns with channel n + pairs, and those past 2 * pairs don't turn.
+    rotary: torch.Tensor | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    sinks: torch.Tensor | None = None  # float32 [heads]: one more score in each softmax, unscaled and with no value
+    shared_kv: bool = False  # it reads what another layer has stored, and so projects only queries
+
+
+@dataclass(frozen=True)
+class DeltaLayer:
+    """One gated delta net. Its tensors are float32."""
+
+    index: int  # which layer of a slot
+    conv: torch.Tensor  # [conv_kernel, q|k|v], the oldest token's weights first
+    decay_rate: torch.Tensor  # [value_heads], positive
+    decay_bias: torch.Tensor  # [value_heads]
+    norm: Norm  # of each value head's result
+
+
+class Clamp(NamedTuple):
+    """gpt-oss's activation: g * sigmoid(alpha * g) * (u + 1), where g = min(gate, limit) and |u| <= limit."""
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a row's experts are chosen, weighted and activated."""
+
+    top_k: int  # the highest scores win, and the lowest number among equals
+    activation: Activation | Clamp
+    renormalize: bool = True  # the weights are a softmax over the chosen scores, or else over all the scores
+    scales: torch.Tensor | None = None  # float32 [experts], which multiply the weights
 
 
 class Draw(NamedTuple):

@@ -20,6 +20,17 @@ if TYPE_CHECKING:
 DeviceName = Literal["auto", "cpu", "cuda", "neuron", "openvino"]
 ENTRY_POINTS = "kvferry.backends"  # each names a `Candidate`, which ranks above the built-in ones
 OPERATIONS = ("write", "copy", "swap", "prefill", "prefix_prefill", "decode")
+# What only some models use. Each is the name of a conformance check.
+FEATURES = {
+    "experts": "routed experts",
+    "delta_net": "gated delta nets",
+    "multiply": "elementwise gates",
+    "sinks": "attention sinks",
+    "partial_rotary": "partial rotary positions",
+    "value_norm": "normed values",
+    "shared_kv": "layers that read another's KV",
+}
+STATE_OPERATIONS = ("state_copy", "state_swap")  # the cache operations of a model with delta nets
 HALVES = ("float16", "bfloat16")
 FIRST_WITH_BFLOAT16 = (8, 0)
 XLA_CPU = "xla-cpu"  # the Neuron back end on XLA's CPU device
@@ -38,7 +49,7 @@ class Gpu(NamedTuple):
 
 @dataclass(frozen=True)
 class Needs:
-    """What one rank's attention asks of a back end."""
+    """What one rank of a model asks of a back end."""
 
     heads: int = 6
     kv_heads: int = 2
@@ -48,6 +59,19 @@ class Needs:
     kv_dtype: str = "float32"
     # The kinds of layer, as (windowed, soft-capped). Libraries compile a kernel for each.
     masks: tuple[tuple[bool, bool], ...] = ((False, False), (True, False), (False, True), (True, True))
+    features: tuple[str, ...] = ()  # of `FEATURES`
+    state: tuple[int, int, int, int, int] = (2, 4, 32, 48, 4)  # a `StateShape` without its layers
+    other_heads: tuple[tuple[int, int, int], ...] = ()  # (heads, kv_heads, head_dim) of its other KV stores
+
+    @property
+    def each_shape(self) -> list["Needs"]:
+        """One for each KV store. The self-test runs at each."""
+        shapes = ((self.heads, self.kv_heads, self.head_dim), *self.other_heads)
+        return [replace(self, heads=heads, kv_heads=kv, head_dim=dim, other_heads=()) for heads, kv, dim in shapes]
+
+    @property
+    def feature_checks(self) -> tuple[str, ...]:
+        return (*self.features, *(STATE_OPERATIONS if "delta_net" in self.features else ()))
 
 
 @dataclass(frozen=True)
@@ -79,6 +103,7 @@ class Candidate:
     block_multiple: int = 16
     soft_cap: bool = True
     on_request: bool = False  # `auto` never takes it
+    features: tuple[str, ...] = ()  # of `FEATURES`
 
     def misfit(self, needs: Needs, gpu: Gpu | None) -> str | None:
         """Why it can't serve this model on this hardware, whatever is installed."""
@@ -94,13 +119,19 @@ class Candidate:
             return f"it needs kv_cache_dtype to be {needs.dtype} like dtype, not {needs.kv_dtype}"
         if needs.kv_dtype == "bfloat16" and not (self.widens_bfloat16 or multiplies_bfloat16()):
             return "it has no bfloat16 KV cache on this processor; set kv_cache_dtype to float16, float32 or u8"
-        if needs.head_dim not in self.head_dims:
-            return f"it has no kernel for heads of size {needs.head_dim}"
+        if lack := self.lack(needs.features):
+            return lack
+        if sizes := [each.head_dim for each in needs.each_shape if each.head_dim not in self.head_dims]:
+            return f"it has no kernel for heads of size {sizes[0]}"
         if not self.soft_cap and any(capped for _, capped in needs.masks):
             return "it has no soft cap, which this model's attention uses"
         if needs.block_size % self.block_multiple:
             return f"it needs block_size to be a multiple of {self.block_multiple}, not {needs.block_size}"
         return None
+
+    def lack(self, features: tuple[str, ...]) -> str | None:
+        missing = [FEATURES[feature] for feature in features if feature not in self.features]
+        return f"it can't run this model's {' or '.join(missing)}" if missing else None
 
     def open(self, placement: "Placement") -> "Backend":
         if self.device == "cuda":
@@ -123,8 +154,16 @@ FUSED = Option("fused", ("rotate_and_cache", "linear", "activations", "norm", "d
 GRAPHS = Option("graphs", ("capture",))
 
 _CUDA_EXTRA = f"{PIP_INSTALL} '.[cuda]'"
-_PLAIN = Candidate("reference", "cuda", "kvferry.kernels.cuda.backend:with_reference", options=(FUSED,))
-_LIBRARY = replace(_PLAIN, options=(FUSED, GRAPHS), dtypes=HALVES, converts_kv=False, head_dims=range(8, 257, 8))
+_ALL = tuple(FEATURES)
+_PLAIN = Candidate("reference", "cuda", "kvferry.kernels.cuda.backend:with_reference", options=(FUSED,), features=_ALL)
+_LIBRARY = replace(
+    _PLAIN,
+    options=(FUSED, GRAPHS),
+    dtypes=HALVES,
+    converts_kv=False,
+    head_dims=range(8, 257, 8),
+    features=tuple(feature for feature in FEATURES if feature != "sinks"),
+)
 
 BUILT_IN = (
     replace(
@@ -212,8 +251,9 @@ BUILT_IN = (
         packages=("llvmlite",),
         install=f"{PIP_INSTALL} llvmlite",
         machines=("x86_64", "amd64", "aarch64", "arm64"),
+        features=_ALL,
     ),
-    Candidate("reference", "cpu", "kvferry.kernels.reference.backend:open_backend"),
+    Candidate("reference", "cpu", "kvferry.kernels.reference.backend:open_backend", features=_ALL),
 )
 
 

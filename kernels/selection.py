@@ -34,7 +34,7 @@ def choose(device: str, name: str, needs: Needs, gpu: Gpu | None = None, gpu_ind
         if reason := candidate.misfit(needs, gpu) or candidate.absence():
             passed_over[candidate.name] = reason
             continue
-        test = SelfTest(candidate, needs, CORE_CHECKS, gpu, gpu_index)
+        test = SelfTest(candidate, needs, (*CORE_CHECKS, *needs.feature_checks), gpu, gpu_index)
         # Whoever names a back end may have just mended it.
         if failure := failure_of(test, retry=name != "auto"):
             passed_over[candidate.name] = f"it failed its self-test: {failure}"
@@ -55,7 +55,8 @@ def choose(device: str, name: str, needs: Needs, gpu: Gpu | None = None, gpu_ind
 def _working_options(test: SelfTest) -> tuple[str, ...]:
     working: tuple[str, ...] = ()
     for option in test.candidate.options_for(test.gpu):
-        if failure := failure_of(test._replace(checks=option.checks, options=(*working, option.name))):
+        checks = (*option.checks, *test.needs.features)
+        if failure := failure_of(test._replace(checks=checks, options=(*working, option.name))):
             logger.warning("The speed-up '%s' failed its self-test: %s. Going on without it.", option.name, failure)
         else:
             working += (option.name,)

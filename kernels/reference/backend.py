@@ -8,10 +8,30 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
-from kvferry.kernels.contract import AttentionKernel, KVStore, Matrix, Placement, QuantizingBackend
-from kvferry.kernels.operands import GROUP, Activation, AttentionLayer, Batch, Draw, KVShape, Norm
+from kvferry.kernels.contract import (
+    AttentionKernel,
+    KVStore,
+    Matrix,
+    MatrixStack,
+    Placement,
+    QuantizingBackend,
+    StateStore,
+)
+from kvferry.kernels.operands import (
+    GROUP,
+    Activation,
+    AttentionLayer,
+    Batch,
+    Clamp,
+    DeltaLayer,
+    Draw,
+    KVShape,
+    Norm,
+    Routing,
+)
 from kvferry.kernels.portable import recoded
 from kvferry.kernels.quantization import Rounded, quantize
+from kvferry.kernels.reference.delta_net import delta_net
 from kvferry.kernels.reference.draw import draw_token
 from kvferry.kernels.reference.store import ReferenceStore
 
@@ -85,7 +105,12 @@ class ReferenceAttention(AttentionKernel):
                 scores = layer.soft_cap * torch.tanh(scores / layer.soft_cap)
             age = positions[:, None] - seen
             hidden = (age < 0) | (age >= layer.window) if layer.window else age < 0
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(hidden, -torch.inf)
+            weights = scores.softmax(-1)
+            if layer.sinks is not None:
+                weights *= torch.sigmoid(
+                    scores.logsumexp(-1, keepdim=True) - layer.sinks.view(shape.kv_heads, -1, 1, 1)
+                )
             result[start:end] = torch.einsum("hgqt,thd->qhgd", weights, values).flatten(1)
         return result
 
@@ -141,22 +166,47 @@ class ReferenceBackend(QuantizingBackend):
         soft_cap: float | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        assert isinstance(matrix, DenseMatrix | QuantizedMatrix)
-        parts = functional.linear(x, matrix.weight, matrix.bias)
-        return _deliver(activate(parts, matrix.gated, activation, soft_cap), add_to)
+        return _deliver(activate(_product(x, matrix), matrix.gated, activation, soft_cap), add_to)
 
     def rotate_and_cache(self, qkv: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
         shape = store.shape
         heads = qkv.view(batch.rows, -1, shape.head_dim)
+        angles = None if layer.rotary is None else layer.rotary[self._positions(batch)]
+        if layer.shared_kv:
+            queries = self.norm(heads, layer.query_norm) if layer.query_norm else heads
+            return torch.flatten(_rotate(queries, angles), 1).contiguous()
         # Not `split`: as torch-neuronx sets XLA up, it gives wrong values along any dimension but the first.
         queries, keys, values = heads.tensor_split([layer.heads, layer.heads + shape.kv_heads], dim=1)
         if layer.query_norm and layer.key_norm:
             queries, keys = self.norm(queries, layer.query_norm), self.norm(keys, layer.key_norm)
-        if layer.rotary is not None:
-            angles = layer.rotary[self._positions(batch)]
-            queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        queries, keys = _rotate(queries, angles), _rotate(keys, angles)
+        if layer.value_norm:
+            values = self.norm(values, layer.value_norm)
         store.write(layer.index, keys, values, self._slots(batch, layer.group, shape.block_size))
         return torch.flatten(queries, 1).contiguous()
+
+    def experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        up: MatrixStack,
+        down: MatrixStack,
+        routing: Routing,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        chosen, weights = route(scores, routing)
+        total = torch.zeros(len(x), down.matrices[0].outputs, device=x.device)
+        for expert in chosen.unique().tolist():
+            rows, places = torch.where(chosen == expert)
+            inner = activate_expert(_product(x[rows], up.matrices[expert]), routing.activation)
+            total[rows] += _product(inner, down.matrices[expert]) * weights[rows, places, None]
+        return _deliver(total.to(x.dtype), add_to)
+
+    def delta_net(self, projected: Tensor, states: StateStore, layer: DeltaLayer, batch: Batch) -> Tensor:
+        return delta_net(projected, states, layer, batch)
+
+    def multiply(self, x: Tensor, by: Tensor | float, *, sigmoid: bool = False, add_to: Tensor | None = None) -> Tensor:
+        return _deliver(x * (by.sigmoid() if sigmoid and isinstance(by, Tensor) else by), add_to)
 
     def all_reduce(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         return self._collective.all_reduce(x, add_to) if self._collective else _deliver(x, add_to)
@@ -188,11 +238,37 @@ def activate(parts: Tensor, gated: bool, activation: Activation | None, soft_cap
     return soft_cap * torch.tanh(y / soft_cap) if soft_cap else y
 
 
+def route(scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each row's experts and their float32 weights, both [rows, top_k]."""
+    ordered, order = scores.float().sort(dim=-1, descending=True, stable=True)
+    chosen = order[:, : routing.top_k]
+    weights = (ordered[:, : routing.top_k] if routing.renormalize else ordered).softmax(-1)[:, : routing.top_k]
+    return chosen, weights if routing.scales is None else weights * routing.scales[chosen]
+
+
+def activate_expert(parts: Tensor, activation: Activation | Clamp) -> Tensor:
+    """From [rows, gate|up]."""
+    if not isinstance(activation, Clamp):
+        return activate(parts, True, activation, None)
+    (gate, up), (limit, alpha) = parts.tensor_split(2, dim=1), activation
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+
+
+def _product(x: Tensor, matrix: Matrix) -> Tensor:
+    assert isinstance(matrix, DenseMatrix | QuantizedMatrix)
+    return functional.linear(x, matrix.weight, matrix.bias)
+
+
 def _deliver(result: Tensor, add_to: Tensor | None) -> Tensor:
     return result if add_to is None else add_to.add_(result)
 
 
-def _rotate(heads: Tensor, angles: Tensor) -> Tensor:
+def _rotate(heads: Tensor, angles: Tensor | None) -> Tensor:
+    if angles is None:
+        return heads
     cos, sin = angles[:, None].unbind(2)
-    low, high = heads.float().tensor_split(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)
+    pairs = angles.shape[-1]
+    cuts = [pairs, 2 * pairs] if 2 * pairs < heads.shape[-1] else [pairs]
+    low, high, *still = heads.float().tensor_split(cuts, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, *still], dim=-1).to(heads.dtype)

@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import os
+import pkgutil
 import resource
 import signal
 import subprocess
@@ -84,16 +85,19 @@ def _stages(test: SelfTest) -> Iterator[None]:
     import torch
 
     from kvferry.kernels.collective import Rendezvous
-    from kvferry.kernels.conformance import ALL_CHECKS, Case, Trial
+    from kvferry.kernels.conformance import ALL_CHECKS, FEATURE_CHECKS, Case, Trial
     from kvferry.kernels.contract import Placement
 
     torch.set_num_threads(1)
     yield
     backend = test.candidate.open(Placement(2, Rendezvous(gpu=test.gpu_index), test.options, strict=True))
-    trial = Trial(backend, Case.of(test.needs))
+    trials = [Trial(backend, Case.of(needs)) for needs in test.needs.each_shape]
     yield
     for check in test.checks:
-        ALL_CHECKS[check](trial)
+        # A back end's own check is named "module:function".
+        run = pkgutil.resolve_name(check) if ":" in check else (ALL_CHECKS | FEATURE_CHECKS)[check]
+        for trial in trials:
+            run(trial)
         yield
 
 
