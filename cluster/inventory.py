@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import ray
+from ray.exceptions import RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvferry.cluster.config import PoolSettings
 from kvferry.engine.errors import ConfigError
@@ -28,6 +30,31 @@ def _is_in_cluster(platform: Platform) -> bool:
     resource, here = platform.ray_resource, ray.get_runtime_context().get_node_id()
     holders = [node["NodeID"] for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource)]
     return any(node != here for node in holders) or (not platform.warns() and bool(holders))
+
+
+def device_memory(name: str, pool: PoolSettings, platform: Platform) -> int:
+    """Of the smallest device that this pool's ranks may be placed on."""
+    if platform.in_host_memory:
+        return platform.memory(0, 1)
+    wanted = rank_resources(pool, platform).keys()
+    nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and wanted <= node["Resources"].keys()]
+    if not nodes:
+        raise ConfigError(
+            f"Pool '{name}' has tensor_parallel_size: auto, but the Ray cluster has no {platform.ray_resource} to "
+            "measure. Add a node with one, set device to cpu, or set the number that `kvferry plan` shows."
+        )
+    # It reserves no device, since an older version of the application may hold them all.
+    unhidden = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+    measure = ray.remote(num_cpus=0, max_calls=1, runtime_env=unhidden)(_first_device_memory)
+    places = (NodeAffinitySchedulingStrategy(node, soft=False) for node in nodes)
+    try:
+        return int(min(ray.get([measure.options(scheduling_strategy=each).remote(platform) for each in places])))
+    except RayTaskError as error:
+        raise ConfigError(f"Pool '{name}' can't measure its devices: {error.cause}") from None
+
+
+def _first_device_memory(platform: Platform) -> int:
+    return platform.memory(0, 1)
 
 
 def rank_resources(pool: PoolSettings, platform: Platform) -> dict[str, float]:

@@ -1,4 +1,4 @@
-# Gemma-2-27B on pairs of GPUs with 40 GB or more, scaled by queue depth.
+# Gemma-2-27B on one 80 GB GPU a replica, or on several smaller ones, scaled by queue depth.
 # The model is gated: accept its licence on Hugging Face, and set HF_TOKEN.
 http_options: {host: 127.0.0.1, port: 8000}
 grpc_options: {port: 9000, grpc_servicer_functions: [kvferry.deployments.grpc.service.add_to_server]}
@@ -25,7 +25,7 @@ applications:
       pools:
         gpu:
           device: cuda
-          tensor_parallel_size: 2  # 25.4 GiB of weights on each GPU
+          tensor_parallel_size: auto  # the fewest GPUs that hold 50.7 GiB of weights and a useful cache
           min_replicas: 1
           max_replicas: 8
           target_queue_depth: 4  # waiting requests for each replica

@@ -17,7 +17,7 @@ from kvferry.deployments.engine import EngineDeployment
 from kvferry.deployments.gateway import GatewaySpec
 from kvferry.deployments.ingress import IngressDeployment
 from kvferry.deployments.logs import log_to_stderr
-from kvferry.deployments.resolve import anchored, describe_model, resolve_pools
+from kvferry.deployments.resolve import anchored, describe_model, resolve_pools, with_ranks
 from kvferry.deployments.tokenizer import TokenizerDeployment
 from kvferry.engine.environment import warn_of_mistyped_variables
 from kvferry.engine.errors import ConfigError
@@ -38,6 +38,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     log_to_stderr()
     warn_of_mistyped_variables()
     platforms = {name: platform_for(pool) for name, pool in settings.pools.items()}
+    settings = with_ranks(settings, platforms)
     check_resources({name: (pool, platforms[name]) for name, pool in settings.pools.items()})
     local = anchored(settings)
     configs = resolve_pools(local, platforms)

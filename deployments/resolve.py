@@ -7,10 +7,12 @@ from pathlib import Path
 from kvferry.cluster.config import AppSettings
 from kvferry.deployments.processing.model import ServedModel
 from kvferry.engine.errors import ConfigError
+from kvferry.engine.execution.parallelism import with_fewest_ranks
 from kvferry.engine.execution.sizing import size_cache
 from kvferry.engine.loading.embedding import read_embedding_config
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.loading.source import ModelSource
+from kvferry.engine.settings import AUTO_RANKS
 from kvferry.engine.text.tokenizer import Tokenizer
 from kvferry.engine.text.tools import FORMATS, format_of
 from kvferry.kernels.platform import Platform
@@ -28,6 +30,20 @@ def anchored(settings: AppSettings) -> AppSettings:
     folder = settings.cache.disk_dir
     cache = settings.cache.model_copy(update={"disk_dir": folder and absolute(folder)})
     return settings.model_copy(update={"model": model, "cache": cache})
+
+
+def with_ranks(settings: AppSettings, platforms: Mapping[str, Platform]) -> AppSettings:
+    """With a number for each `tensor_parallel_size: auto`, from the devices of the Ray cluster."""
+    from kvferry.cluster.inventory import device_memory  # the launcher imports this file before it may import Ray
+
+    pools = dict(settings.pools)
+    for name, pool in settings.pools.items():
+        if pool.engine.tensor_parallel_size == AUTO_RANKS:
+            memory = device_memory(name, pool, platforms[name])
+            one = ResolvedConfig.of(settings.model, pool.engine.model_copy(update={"device": platforms[name].name}))
+            ranks = {"tensor_parallel_size": len(with_fewest_ranks(one, memory).shards)}
+            pools[name] = pool.model_copy(update={"engine": pool.engine.model_copy(update=ranks)})
+    return settings.model_copy(update={"pools": pools})
 
 
 def describe_model(settings: AppSettings, resolved: ResolvedConfig, tokenizer: Tokenizer, context: int) -> ServedModel:

@@ -120,8 +120,12 @@ def start_engine(resolved: ResolvedConfig, executor: Executor, link: Link, name:
     """Size and allocate the cache on ranks that have loaded their weights."""
     traits, *others = executor.call(Runner.traits)
     if any(other != traits for other in others):
-        raise ConfigError("The ranks' GPUs have settled on different dtypes. Set dtype, or use GPUs of one kind.")
-    settings, resolved = resolved.settings, replace(resolved, dtype=traits.dtype, kv_dtype=traits.kv_dtype)
+        raise ConfigError(
+            "The ranks' GPUs have settled on different defaults. "
+            "Set dtype, max_num_batched_tokens and max_num_seqs, or use GPUs of one kind."
+        )
+    settings = resolved.settings.model_copy(update=traits.step_limits._asdict())
+    resolved = replace(resolved, settings=settings, dtype=traits.dtype, kv_dtype=traits.kv_dtype)
     layout, max_model_len = size_cache(resolved, min(executor.call(Runner.kv_memory)))
     executor.call(Runner.allocate, layout, max_model_len)
     shape = resolved.kv_shape(Shard())

@@ -20,6 +20,7 @@ from kvferry.engine.counters import Counters
 from kvferry.engine.environment import warn_of_mistyped_variables
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.execution.executor import in_process
+from kvferry.engine.execution.parallelism import for_this_host
 from kvferry.engine.execution.spawned import SpawnedRanks
 from kvferry.engine.loading.embedding import EmbeddingConfig, read_embedding_config
 from kvferry.engine.loading.resolved import ResolvedConfig
@@ -34,7 +35,7 @@ from kvferry.engine.params import SamplingParams
 from kvferry.engine.request import Pooling, Request, TokenEvent
 from kvferry.engine.sampling.grammar_check import GrammarCheck
 from kvferry.engine.sampling.grammars import Grammars, expression
-from kvferry.engine.settings import EngineSettings
+from kvferry.engine.settings import AUTO_RANKS, EngineSettings
 from kvferry.engine.text.detokenizer import Detokenizer
 from kvferry.engine.text.messages import Message
 from kvferry.engine.text.tokenizer import Tokenizer
@@ -48,7 +49,9 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], *, skip_tokenizer_init: bool = False, **settings: Any) -> None:
         warn_of_mistyped_variables()
-        resolved = self.resolved = ResolvedConfig.of(os.fspath(model), EngineSettings.parse(settings))
+        asked = EngineSettings.parse(settings)
+        resolved = ResolvedConfig.of(os.fspath(model), asked)
+        resolved = self.resolved = for_this_host(resolved) if asked.tensor_parallel_size == AUTO_RANKS else resolved
         resolved.check_checkpoint()
         self.tokenizer = None if skip_tokenizer_init else Tokenizer(resolved.tokenizer_source)
         executor = in_process(resolved) if resolved.settings.in_one_process else SpawnedRanks(resolved)

@@ -16,8 +16,9 @@ from kvferry.engine.params import SamplingParams
 from kvferry.engine.plan import Chunk, Outcome, Plan, Sample, SamplingMetadata, Score
 from kvferry.engine.request import Request, TokenEvent, TokenLogprobs
 from kvferry.engine.sampling.grammars import GrammarMatcher
-from kvferry.engine.sampling.ngram import LOOKUP, NgramProposer
+from kvferry.engine.sampling.ngram import NgramProposer
 from kvferry.engine.sequence import Sequence, Status
+from kvferry.engine.settings import LOOKUP
 
 
 class Entry(NamedTuple):

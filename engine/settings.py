@@ -1,22 +1,15 @@
 """The engine's settings. One model gives `LLM`'s keywords, the command line's flags and the YAML keys."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic.functional_serializers import PlainSerializer
+from pydantic.functional_validators import AfterValidator, BeforeValidator, WrapValidator
 
 from kvferry.engine.errors import ConfigError, explain, suggestion
-from kvferry.engine.sampling.ngram import LOOKUP
 from kvferry.engine.sizes import GIB, Size, Tokens
 from kvferry.kernels.registry import DeviceName, candidates, ranks_are_threads
 
@@ -24,6 +17,8 @@ Precision = Literal["auto", "bfloat16", "float16", "float32"]
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 GENERATION_CONFIGS = ("auto", "none", "vllm")
 MOST_DRAFTS = 32
+LOOKUP = range(2, 9)  # the lengths of match that the n-gram proposer looks for
+AUTO_RANKS = 0  # `tensor_parallel_size: auto`, until the devices are known
 
 
 class Settings(BaseModel):
@@ -63,6 +58,14 @@ def _settled_path(given: str) -> str:
     return str(path.absolute()) if given not in GENERATION_CONFIGS and path.is_dir() else given
 
 
+def read_ranks(given: Any, check: Callable[[Any], int]) -> int:
+    return AUTO_RANKS if given == "auto" else check(given)
+
+
+def _write_ranks(ranks: int) -> int | str:
+    return "auto" if ranks == AUTO_RANKS else ranks
+
+
 NameOrFolder = Annotated[str, Field(min_length=1), AfterValidator(_settled_path)]
 
 
@@ -96,15 +99,15 @@ class EngineSettings(Settings):
     max_model_len: Annotated[int, Field(ge=2), Tokens] | None = None
     """Most tokens in a prompt and its reply. Default: the model's context, or less if the KV cache is smaller."""
     max_num_seqs: int = Field(default=256, ge=1)
-    """Most sequences in a step."""
+    """Most sequences in a step. Default on a GPU: by its memory."""
     max_num_batched_tokens: Annotated[int, Field(ge=1), Tokens] = 512
-    """Most tokens in a step. Longer prompts are computed in chunks."""
+    """Most tokens in a step. Longer prompts are computed in chunks. Default on a GPU: by its memory."""
     enable_chunked_prefill: bool = True
     """Always on."""
     block_size: int = Field(default=16, ge=16, multiple_of=16)
     """Tokens in a KV block. Default on OpenVINO: 32."""
-    tensor_parallel_size: int = Field(default=1, ge=1)
-    """How many ranks share the model."""
+    tensor_parallel_size: Annotated[int, Field(ge=1), WrapValidator(read_ranks), PlainSerializer(_write_ranks)] = 1
+    """How many ranks share the model. `auto` takes the fewest GPUs that hold the weights and a useful cache."""
     enable_prefix_caching: bool = True
     """Reuse the KV of prompts' common beginnings."""
     kv_cache_size: Size | None = None

@@ -11,6 +11,11 @@ class DeviceMissing(RuntimeError):
     """The settings ask for hardware that isn't here."""
 
 
+class StepLimits(NamedTuple):
+    max_num_batched_tokens: int
+    max_num_seqs: int
+
+
 class Wants(NamedTuple):
     """What a model and its settings ask of a device."""
 
@@ -70,6 +75,10 @@ class Platform:
     def memory(self, index: int, local_ranks: int) -> int:
         """The bytes that one rank may count on."""
         return usable_memory() // local_ranks
+
+    def step_limits(self, memory: int) -> StepLimits | None:
+        """What suits a device with this much memory, where the settings' own defaults don't."""
+        return None
 
     def kv_cache_dtype(self, wants: Wants) -> str:
         """The type that `kv_cache_dtype: auto` stands for."""

@@ -2,10 +2,12 @@
 
 from kvferry.cluster.config import AppSettings, PoolSettings
 from kvferry.engine.errors import ConfigError
+from kvferry.engine.execution.parallelism import with_fewest_ranks
 from kvferry.engine.execution.sizing import kv_memory, size_cache
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.weights import WeightMap
+from kvferry.engine.settings import AUTO_RANKS
 from kvferry.engine.sizes import format_size
 from kvferry.kernels.cuda.platform import CUDA
 
@@ -16,6 +18,10 @@ def print_plan(settings: AppSettings, gpu_memory: int | None) -> int:
     for number, (name, pool) in enumerate(settings.pools.items()):
         device = CUDA.name if pool.engine.device == "auto" and gpu_memory else pool.engine.device
         resolved = ResolvedConfig.of(settings.model, pool.engine.model_copy(update={"device": device}))
+        memory = gpu_memory if resolved.platform.is_gpu else resolved.platform.memory(0, len(resolved.shards))
+        if memory and pool.engine.tensor_parallel_size == AUTO_RANKS:
+            resolved = with_fewest_ranks(resolved, memory)
+        resolved = resolved.sized_for(memory) if memory else resolved
         if number == 0:
             spec = resolved.spec
             billions, layers = WeightMap(spec, Shard()).parameters / 1e9, len(spec.layers)
@@ -25,7 +31,7 @@ def print_plan(settings: AppSettings, gpu_memory: int | None) -> int:
         print(f"\nPool {name}: {resolved.platform.name}, {dtype}, {ranks} rank(s) a replica")
         rows = _needs(resolved)
         try:
-            rows |= _capacity(resolved, pool, gpu_memory)
+            rows |= _capacity(resolved, pool, memory)
         except ConfigError as error:
             rows["Can't run"], status = str(error), 1
         for label, value in rows.items():
@@ -47,8 +53,7 @@ def _needs(resolved: ResolvedConfig) -> dict[str, str]:
     }
 
 
-def _capacity(resolved: ResolvedConfig, pool: PoolSettings, gpu_memory: int | None) -> dict[str, str]:
-    memory = gpu_memory if resolved.platform.is_gpu else resolved.platform.memory(0, len(resolved.shards))
+def _capacity(resolved: ResolvedConfig, pool: PoolSettings, memory: int | None) -> dict[str, str]:
     if memory is None:
         return {"KV cache": "add --gpu-memory, such as --gpu-memory 80GiB, to see it"}
     layout, context = size_cache(resolved, kv_memory(resolved, memory), quiet=True)

@@ -36,7 +36,7 @@ from kvferry.kernels.contract import (
 )
 from kvferry.kernels.devices import open_backend
 from kvferry.kernels.operands import Batch, Bounds
-from kvferry.kernels.platform import DeviceMissing
+from kvferry.kernels.platform import DeviceMissing, StepLimits
 from kvferry.kernels.selection import NoBackend
 
 
@@ -45,6 +45,7 @@ class Traits(NamedTuple):
 
     dtype: torch.dtype
     kv_dtype: torch.dtype
+    step_limits: StepLimits
     overlaps: bool  # a step may start before the last one's tokens are read
 
 
@@ -54,8 +55,8 @@ class Runner:
         platform = resolved.platform
         try:
             platform.require(group.gpu + 1, group.size)
-            self.resolved = resolved = resolved.fitted_to(platform.gpu(group.gpu))
             self._memory = platform.memory(group.gpu, group.local_size)
+            self.resolved = resolved = resolved.fitted_to(platform.gpu(group.gpu)).sized_for(self._memory)
             # Refuse what can't work before any download.
             self._estimate = size_cache(resolved, kv_memory(resolved, self._memory), quiet=True)
             needs = resolved.needs(self.shard)
@@ -68,14 +69,16 @@ class Runner:
                 f"The GPU has no room for {format_size(resolved.weight_bytes[group.rank])} of weights. "
                 "Stop the other processes that use it, or raise tensor_parallel_size."
             ) from None
-        self._sampler, self._head_rows = Sampler(self.backend), head_rows(settings)
+        self._sampler, self._head_rows = Sampler(self.backend), head_rows(resolved.settings)
         self._overlaps = isinstance(self.backend, QueuedBackend) and not settings.enforce_eager
         self._kv_heads = self.shard.kv_heads(resolved.kv_shape(Shard()).kv_heads)
         self._pending: Callable[[], Outcome] | None = None
         self._sampled: Tensor | None = None  # the last step's tokens, on the device
 
     def traits(self) -> Traits:
-        return Traits(self.resolved.dtype, self.resolved.kv_dtype, self._overlaps)
+        settings = self.resolved.settings
+        limits = StepLimits(settings.max_num_batched_tokens, settings.max_num_seqs)
+        return Traits(self.resolved.dtype, self.resolved.kv_dtype, limits, self._overlaps)
 
     def kv_memory(self) -> int:
         self.backend.enter_thread()

@@ -43,6 +43,8 @@ class ResolvedConfig:
 
     @classmethod
     def of(cls, model: str, settings: EngineSettings) -> "ResolvedConfig":
+        """With `tensor_parallel_size: auto` it has one rank, and `with_fewest_ranks` goes on from there."""
+        settings = settings.model_copy(update={"tensor_parallel_size": settings.tensor_parallel_size or 1})
         source = ModelSource(model, settings.revision).pinned()
         config = read_config(source, settings.hf_overrides)
         spec = _without_absent_head(describe(config, model), config, source, settings.load_format == "dummy")
@@ -78,6 +80,19 @@ class ResolvedConfig:
         generation, spec = self.generation, self.spec
         eos_ids = generation.eos_ids | more_eos_ids
         return Limits(spec.vocab_size, max_model_len, eos_ids, generation.defaults, spec.generates)
+
+    def split(self, ranks: int) -> "ResolvedConfig":
+        """Over this many ranks, if the model and the device allow that."""
+        settings = self.settings.model_copy(update={"tensor_parallel_size": ranks})
+        WeightMap(self.spec, Shard(ranks=ranks))
+        return replace(self, settings=_fitted(settings, self.platform, self.spec, self.dtype, self.source))
+
+    def sized_for(self, memory: int) -> "ResolvedConfig":
+        """With the limits on a step that suit a device of this size, where the user has set none."""
+        limits = self.platform.step_limits(memory)
+        defaults = limits._asdict() if limits else {}
+        unset = {key: value for key, value in defaults.items() if key not in self.settings.model_fields_set}
+        return replace(self, settings=self.settings.model_copy(update=unset))
 
     def fitted_to(self, gpu: Gpu | None) -> "ResolvedConfig":
         """With a dtype that this card has. Only a rank knows its card."""

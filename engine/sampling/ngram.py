@@ -2,9 +2,10 @@
 
 import sys
 
+from kvferry.engine.settings import LOOKUP
+
 # By the length of the match, from one token on: how often the next token is taken to be right before any is seen.
 FIRST_RATES = (0.1, 0.25, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
-LOOKUP = range(2, 9)  # the lengths of match that are searched for
 LEARNING = 0.2
 FREE_ROWS = 8  # a step's reading of the weights takes about as long as computing this many rows
 

@@ -2,8 +2,11 @@
 
 import logging
 
-from kvferry.kernels.platform import Platform
+from kvferry.kernels.platform import Platform, StepLimits
 from kvferry.kernels.registry import Gpu
+
+# By the least memory, in GiB. Longer steps keep a card busier, and their activations take memory from the cache.
+STEP_LIMITS = {64: StepLimits(8192, 512), 32: StepLimits(4096, 256), 0: StepLimits(2048, 256)}
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +36,9 @@ class CudaPlatform(Platform):
 
     def memory(self, index: int, local_ranks: int) -> int:
         return self.gpu(index).memory
+
+    def step_limits(self, memory: int) -> StepLimits:
+        return next(limits for least, limits in STEP_LIMITS.items() if memory >= least << 30)
 
 
 CUDA = CudaPlatform("cuda", ray_resource="GPU", is_gpu=True)

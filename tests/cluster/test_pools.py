@@ -47,6 +47,7 @@ def test_the_gemma27b_config_serves_on_two_ranks_and_a_dead_or_hung_one_brings_a
     config = config_file("gemma27b.yaml")
     args = config["applications"][0]["args"]
     args["model"], args["pools"]["gpu"]["device"] = str(tiny_chat_model("gemma2")), "cpu"
+    args["pools"]["gpu"]["tensor_parallel_size"] = 2  # as on 40 GB cards
     body = {"model": "gemma27b", "prompt": "Hello", "seed": 1, "max_tokens": 600, "ignore_eos": True, "logprobs": 0}
     with ray.serve(config) as server:
         expected = server.stream(**body).result()

@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 
 import pytest
@@ -39,6 +40,19 @@ def test_plan_works_from_the_config_alone(gemma, capsys):
     printed = capsys.readouterr().out
     assert "27.2 billion parameters" in printed and "368KiB inside the window of 4,096, 184KiB beyond" in printed
     assert "at most 25.4GiB a rank" in printed and "sequences of 8,192 tokens" in printed
+
+
+@pytest.mark.parametrize(("memory", "ranks"), [("141GiB", 1), ("79GiB", 1), ("45GiB", 2), ("22GiB", 4)])
+def test_auto_takes_the_fewest_gpus_with_a_useful_cache(gemma, capsys, memory, ranks):
+    assert main(["plan", gemma, "--gpu-memory", memory, "-tp", "auto"]) == 0
+    printed = capsys.readouterr().out
+    assert f"{ranks} rank(s)" in printed
+    assert int(re.search(r"([\d,]+) tokens a replica", printed)[1].replace(",", "")) >= 32_768
+
+
+def test_auto_says_when_no_number_of_gpus_would_do(gemma, capsys):
+    assert main(["plan", gemma, "--gpu-memory", "2GiB", "-tp", "auto"]) == 1
+    assert "No tensor_parallel_size fits" in capsys.readouterr().err
 
 
 def test_plan_says_when_a_model_does_not_fit(gemma, capsys):

@@ -79,7 +79,7 @@ def launched(*arguments, command=(BIN / "kvferry", "serve"), api_key=None, **opt
 class RayCluster:
     def __init__(self, process, env, folder):
         address = process.wait_for(lambda: re.search(r"^address (\S+)", process.log(), re.M), "Ray to start")[1]
-        self.process, self._env, self._folder = process, env | {"RAY_ADDRESS": address}, folder
+        self.process, self.env, self._folder = process, env | {"RAY_ADDRESS": address}, folder
 
     def pids(self, deployment):
         return replica_pids(deployment, psutil.Process(self.process.popen.pid))
@@ -90,7 +90,7 @@ class RayCluster:
         config["grpc_options"]["port"] = grpc_port
         path = self._folder / f"{port}.yaml"
         path.write_text(yaml.safe_dump(config))
-        return Process([BIN / "serve", "run", path], self._env)
+        return Process([BIN / "serve", "run", path], self.env)
 
     @contextlib.contextmanager
     def serve(self, config):
