@@ -100,8 +100,8 @@ class StateStore:
 
     def __init__(self, shape: StateShape, num_slots: int, device: torch.device) -> None:
         self.shape, self.num_slots = shape, num_slots
-        size, dtype = (max(1, num_slots), *shape.portable), torch.float32
-        self.data = zeroed(size, dtype) if device.type == "cpu" else torch.zeros(size, dtype=dtype, device=device)
+        size, dtype, on_host = (max(1, num_slots), *shape.portable), torch.float32, device.type == "cpu"
+        self.data = zeroed(size, dtype, huge_pages=True) if on_host else torch.zeros(size, dtype=dtype, device=device)
         conv, delta = self.data.tensor_split([math.prod(shape.conv_shape)], dim=-1)
         self.conv = conv.unflatten(-1, shape.conv_shape)  # [slot, layer, key_head, token, q|k|v]
         self.delta = delta.unflatten(-1, shape.delta_shape)  # [slot, layer, key_head, value head, key_dim, value_dim]

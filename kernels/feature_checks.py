@@ -42,6 +42,8 @@ def _stacks(
 
 
 def _check_experts(trial: Trial, bits: int | None) -> None:
+    # With bfloat16 weights, a product may round its inputs to 16 bits, and the second one's inputs lie on no grid.
+    precision = torch.uint8 if bits else torch.float16 if trial.case.dtype == torch.bfloat16 else None
     for routing, hidden, width, bias in (
         (Routing(2, "silu"), 64, 32, False),
         (Routing(3, "gelu_tanh", renormalize=False, scales=1 + trial.random(EXPERTS, scale=0.3)), 77, 45, False),
@@ -56,7 +58,7 @@ def _check_experts(trial: Trial, bits: int | None) -> None:
             add_to = None if residual is None else trial.give(residual)
             given = trial.give(x), trial.give(scores), ups[0], downs[0], _given(trial, routing), add_to
             expected = trial.reference.experts(x, scores, ups[1], downs[1], routing, residual)
-            trial.expect(trial.backend.experts(*given), expected, torch.uint8 if bits else None)
+            trial.expect(trial.backend.experts(*given), expected, precision)
 
 
 def check_experts(trial: Trial) -> None:

@@ -206,7 +206,7 @@ def _load_model(
     weights = load_weights(resolved, shard, backend)
 
     def bind(store: KVStore, context: int) -> tuple[Forward, Head]:
-        decoder = Decoder(resolved.spec, shard, backend, weights, store, context)
+        decoder = Decoder(resolved.spec, shard, backend, weights, [store], context)
         return decoder.forward, decoder.logits
 
     return bind

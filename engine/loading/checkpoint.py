@@ -1,7 +1,6 @@
 """Reads slices of a checkpoint's tensors without keeping the files in memory."""
 
 import json
-import math
 import os
 import pickle
 import zipfile
@@ -49,7 +48,7 @@ class SafetensorsFile:
         entry, shape = self._entries[name], self.shapes[name]
         if entry["dtype"] not in DTYPES:
             raise _quantized(name, entry["dtype"])
-        dtype, width = DTYPES[entry["dtype"]], math.prod(shape[1:])
+        dtype, width = DTYPES[entry["dtype"]], shape[-1] if len(shape) > 1 else 1
         columns = columns or range(width)
         result = torch.empty(len(rows), len(columns), dtype=dtype)
         # Whole rows lie together in the file. Parts of rows take a read each.
@@ -73,7 +72,8 @@ class PickledFile:
     def read(self, name: str, rows: range, columns: range | None) -> Tensor:
         if self._mappable and self._touched > REMAP_BYTES:  # a new mapping lets go of the pages read so far
             self._open()
-        part = self._tensors[name][rows.start : rows.stop]
+        tensor = self._tensors[name]
+        part = (tensor.flatten(0, -2) if tensor.ndim > 2 else tensor)[rows.start : rows.stop]
         if part.dtype not in DTYPES.values():
             raise _quantized(name, str(part.dtype))
         self._touched += part.nbytes
@@ -101,8 +101,10 @@ class Checkpoint:
         self.tensors = StoredTensors({name: file.shapes[name] for name, file in self._files.items()}, prefix)
 
     def read(self, name: str, rows: range, columns: range | None = None) -> Tensor:
+        """All but a tensor's last dimension count as its rows. The ranges may have steps."""
         stored = self.tensors.spelling(name) or name
-        return self._files[stored].read(stored, rows, columns)
+        data = self._files[stored].read(stored, _unbroken(rows), columns and _unbroken(columns))[:: rows.step]
+        return data[:, :: columns.step] if columns else data
 
     def are_equal(self, first: str, second: str) -> bool:
         """Whether two matrices of one shape hold the same values."""
@@ -110,6 +112,10 @@ class Checkpoint:
         step = max(1, COMPARED_AT_ONCE // width)
         slices = (range(height)[start : start + step] for start in range(0, height, step))
         return all(torch.equal(self.read(first, rows).float(), self.read(second, rows).float()) for rows in slices)
+
+
+def _unbroken(indices: range) -> range:
+    return indices if indices.step == 1 else range(indices.start, indices[-1] + 1)
 
 
 def _open(path: Path) -> WeightFile:

@@ -3,12 +3,16 @@
 Identities name the disk tier's folders, so this encoding, version 1, never changes for a model that a release could
 load. It is the SHA-256 of a text that lists the labels below in their order. The labels are part of the format, and
 don't follow the code's names. A new fact that affects KV is added only for the models that have it.
+
+A model that those labels can't describe is written out by its specs' own class and field names. Those names and their
+defaults are then part of the format too, and a test holds each family's text fixed.
 """
 
 import contextlib
 import hashlib
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from kvferry.engine.loading.exports import export_files
 from kvferry.engine.loading.resolved import ResolvedConfig
@@ -38,10 +42,8 @@ def model_identity(resolved: ResolvedConfig) -> bytes:
 
 def encode_spec(spec: ModelSpec) -> str:
     attention, mlp = spec.layers[0]
-    # These labels describe attention and an MLP that are alike in every layer. Other models need more labels.
-    assert isinstance(attention, AttentionSpec) and isinstance(mlp, MlpSpec)
-    assert {replace(each, window=attention.window, rotary=attention.rotary) for each in spec.attention} == {attention}
-    assert len(spec.attention) == len(spec.layers) and {layer.feed_forward for layer in spec.layers} == {mlp}
+    if not (isinstance(attention, AttentionSpec) and isinstance(mlp, MlpSpec) and _is_plain(spec, attention, mlp)):
+        return f"Layered{_by_fields(spec)!r}"
     return _Record(
         "ModelSpec",
         vocab_size=spec.vocab_size,
@@ -71,6 +73,23 @@ def encode_spec(spec: ModelSpec) -> str:
         mlp_bias=mlp.bias,
         overflows_float16=spec.overflows_float16,
     ).text
+
+
+def _is_plain(spec: ModelSpec, attention: AttentionSpec, mlp: MlpSpec) -> bool:
+    """Whether the labels say all of it: attention and an MLP that are alike in every layer, and nothing more."""
+    mixers = {replace(each, window=attention.window, rotary=attention.rotary) for each in spec.attention}
+    alike = mixers == {attention} and {layer.feed_forward for layer in spec.layers} == {mlp}
+    return alike and not spec.features and spec.residual_scale == 1
+
+
+def _by_fields(value: Any) -> object:
+    """Without the fields that have their defaults, so that a new field changes no identity."""
+    if is_dataclass(value):
+        own = ((field, getattr(value, field.name)) for field in fields(value) if field.compare)
+        return _Record(
+            type(value).__name__, **{field.name: _by_fields(each) for field, each in own if each != field.default}
+        )
+    return tuple(map(_by_fields, value)) if isinstance(value, tuple) else value
 
 
 class _Record:

@@ -16,7 +16,7 @@ from kvferry.engine.loading.identity import model_identity
 from kvferry.engine.loading.loader import load_weights
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.models.decoder import Decoder
-from kvferry.engine.models.weights import Weights
+from kvferry.engine.models.layers.part import Weights
 from kvferry.kernels import openvino
 from kvferry.kernels.contract import Backend, Forward, Head, KVStore
 from kvferry.kernels.host import cache_folder
@@ -79,7 +79,7 @@ def _converted(resolved: ResolvedConfig) -> Graph:
 def _trace(resolved: ResolvedConfig) -> Graph:
     tracer, spec, (shard,) = Tracer(), resolved.spec, resolved.shards
     weights, store = load_weights(resolved, shard, tracer), tracer.new_store(resolved.kv_shape(shard), 1)
-    decoder = Decoder(spec, shard, tracer, weights, store, spec.context)
+    decoder = Decoder(spec, shard, tracer, weights, [store], spec.context)
     nothing: Any = np.zeros(0, np.int32)
     hidden = decoder.forward(Batch(nothing, nothing, nothing, nothing))
     logits = decoder.logits(tracer.given("rows", spec.output_size))

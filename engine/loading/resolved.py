@@ -1,7 +1,7 @@
 """A model and its settings with every `auto` settled, from the config alone."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -17,15 +17,16 @@ from kvferry.engine.loading.generation import GenerationConfig, read_generation_
 from kvferry.engine.loading.source import ModelSource
 from kvferry.engine.loading.weight_files import main_file, stored_tensors, weight_files
 from kvferry.engine.models.shard import Shard
+from kvferry.engine.models.sources import MatrixSource
 from kvferry.engine.models.spec import ModelSpec
 from kvferry.engine.models.weights import WeightMap
 from kvferry.engine.request import Limits
 from kvferry.engine.settings import EngineSettings
-from kvferry.kernels.operands import KVShape
+from kvferry.kernels.operands import KVShape, StateShape
 from kvferry.kernels.platform import Platform, Wants
 from kvferry.kernels.platforms import choose_platform
 from kvferry.kernels.quantization import bytes_per_weight
-from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, Gpu, Needs, devices_of
+from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, Gpu, Needs, candidates, devices_of
 
 logger = logging.getLogger(__name__)
 
@@ -108,9 +109,15 @@ class ResolvedConfig:
         return replace(self, dtype=dtype, kv_dtype=dtype if self.settings.kv_cache_dtype == "auto" else self.kv_dtype)
 
     def needs(self, shard: Shard) -> Needs:
-        attention, shape = self.spec.attention, self.kv_shape(shard)
-        heads = len(attention[0].heads_of(shard).held)
-        needs = Needs(heads, shape.kv_heads, shape.head_dim, shape.block_size, _name(self.dtype), _name(self.kv_dtype))
+        attention, block_size = self.spec.attention, self.settings.block_size
+        first, *others = dict.fromkeys(
+            (len(each.heads_of(shard).held), len(shard.kv_heads(each.kv_heads).held), each.head_dim)
+            for each in attention
+        )
+        needs = Needs(*first, block_size, _name(self.dtype), _name(self.kv_dtype))
+        needs = replace(needs, features=tuple(sorted(self.spec.features)), other_heads=tuple(others))
+        if state := self.state_shape(shard):
+            needs = replace(needs, state=astuple(state)[1:])
         masks = {(bool(each.window), bool(each.soft_cap)) for each in attention}
         return needs if self.platform.tests_every_mask else replace(needs, masks=tuple(sorted(masks)))
 
@@ -123,15 +130,30 @@ class ResolvedConfig:
         ranks = self.settings.tensor_parallel_size
         return [Shard(rank, ranks, even=self.platform.even_shards and ranks > 1) for rank in range(ranks)]
 
-    def kv_shape(self, shard: Shard) -> KVShape:
-        cache = self.groups.specs[0]  # the groups share one pool, and so one shape of block
-        kv_heads = len(shard.kv_heads(cache.kv_heads).held)
-        return KVShape(self.groups.size, self.settings.block_size, kv_heads, cache.head_dim, self.kv_dtype)
+    def kv_shapes(self, shard: Shard) -> list[KVShape]:
+        """Of each KV store."""
+        return [
+            KVShape(layers, self.settings.block_size, len(shard.kv_heads(kv_heads).held), head_dim, self.kv_dtype)
+            for layers, kv_heads, head_dim in self.groups.shapes
+        ]
 
-    @property
+    def kv_shape(self, shard: Shard) -> KVShape:
+        """Of the first KV store, which is the only one of most models."""
+        return self.kv_shapes(shard)[0]
+
+    def state_shape(self, shard: Shard) -> StateShape | None:
+        layers = self.spec.delta_nets
+        return layers[0].state_shape(shard, len(layers)) if layers else None
+
+    @cached_property
     def block_bytes(self) -> int:
-        """On the rank with the most KV heads."""
-        return max(self.kv_shape(shard).block_bytes for shard in self.shards)
+        """In all the stores of the rank with the most KV heads."""
+        return max(sum(shape.block_bytes for shape in self.kv_shapes(shard)) for shard in self.shards)
+
+    @cached_property
+    def slot_bytes(self) -> int:
+        """Of one sequence's recurrent state, on the rank with the most heads. 0 for a model without any."""
+        return max(shape.slot_bytes if (shape := self.state_shape(shard)) else 0 for shard in self.shards)
 
     @cached_property
     def weight_bytes(self) -> list[int]:
@@ -141,10 +163,12 @@ class ResolvedConfig:
         maps, bits = [WeightMap(self.spec, shard) for shard in self.shards], self.settings.weight_bits
         if not bits or not self.platform.group_scales:
             return [each.parameters * (1 if bits else self.dtype.itemsize) for each in maps]
-        return [
-            int(sum(matrix.size * bytes_per_weight(each.bits_of(key, bits)) for key, matrix in each.matrices.items()))
-            for each in maps
-        ]
+
+        def size(matrix: MatrixSource) -> float:
+            own = matrix.bits(bits)
+            return matrix.size * (bytes_per_weight(own) if own else self.dtype.itemsize)
+
+        return [int(sum(map(size, each.every_matrix()))) for each in maps]
 
 
 def _fitted(
@@ -155,6 +179,13 @@ def _fitted(
         raise ConfigError(
             f"attention_backend '{name}' can't run on device '{platform.name}'. Leave attention_backend at auto."
         )
+    features, on_device = tuple(sorted(spec.features)), [each for each in candidates() if each.device == platform.name]
+    lacks = [each.lack(features) for each in on_device if name in ("auto", each.name)]
+    if all(lacks):
+        subject, remedy = f"device '{platform.name}'", "Set device to cpu or cuda"
+        if not all(each.lack(features) for each in on_device):
+            subject, remedy = f"attention_backend '{name}'", "Leave attention_backend at auto"
+        raise ConfigError(f"{subject} can't serve '{source.model}': {lacks[0]}. {remedy}.")
     wants = Wants(
         model=source.model,
         ranks=settings.tensor_parallel_size,

@@ -11,7 +11,8 @@ import huggingface_hub
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.loading.checkpoint import Checkpoint
 from kvferry.engine.loading.source import ModelSource, read_json
-from kvferry.engine.loading.tensors import StoredTensors
+from kvferry.engine.loading.tensors import OTHER_PARTS, StoredTensors
+from kvferry.engine.models.families import HYBRIDS, WRAPPERS
 from kvferry.engine.models.spec import ModelSpec
 
 INDEX = ".index.json"
@@ -76,6 +77,9 @@ def _parts(source: ModelSource, main: str) -> list[str]:
     shards = read_json(_required(source, main, "config.json")).get("weight_map")
     if not (shards and isinstance(shards, dict)):
         raise ConfigError(f"The {main} of '{source.model}' has no weight_map. Download or save the model again.")
+    # Not for the other families: their identities cover every shard.
+    if source.settings("config.json").get("model_type") in (*WRAPPERS, *HYBRIDS):
+        shards = {tensor: name for tensor, name in shards.items() if not OTHER_PARTS.match(tensor)}
     return sorted({_inside(name, source) for name in shards.values()})
 
 

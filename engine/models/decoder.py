@@ -1,5 +1,6 @@
 """The one decoder, written against the kernel contract. It runs every family, whole or as one rank's shard."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
@@ -7,13 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvferry.engine.cache.spec import LayerGroups
-from kvferry.engine.models.layers.part import Part, PartContext
+from kvferry.engine.cache.spec import NO_GROUP, LayerGroups
+from kvferry.engine.models.layers.part import Part, PartContext, Weights
 from kvferry.engine.models.rotary import Rotary
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.spec import ModelSpec
-from kvferry.engine.models.weights import Weights
-from kvferry.kernels.contract import Backend, KVStore
+from kvferry.kernels.contract import Backend, KVStore, StateStore
 from kvferry.kernels.operands import Batch, Norm
 
 
@@ -21,16 +21,23 @@ class Sublayer(NamedTuple):
     """A mixer or a feed-forward part, with its norms."""
 
     part: Part
-    norm: Norm
+    norm: Norm | None
     post_norm: Norm | None
 
 
 class Decoder:
     def __init__(
-        self, spec: ModelSpec, shard: Shard, backend: Backend, weights: Weights, store: KVStore, context: int
+        self,
+        spec: ModelSpec,
+        shard: Shard,
+        backend: Backend,
+        weights: Weights,
+        stores: Sequence[KVStore],
+        context: int,
+        states: StateStore | None = None,
     ) -> None:
         self.spec, self.backend, self._shard = spec, backend, shard
-        self._matrices, self._final_norm = weights.matrices, weights.norms.get("final_norm")
+        self._matrices = weights.matrices
         self._vocabularies = [replace(shard, rank=rank).span(spec.vocab_size) for rank in range(shard.ranks)]
         dtype = self._matrices["embedding"].dtype
         # Where all ranks run one graph, a rank's place among them is data.
@@ -38,32 +45,53 @@ class Decoder:
             torch.eye(shard.ranks, dtype=dtype)[shard.rank, :, None].to(backend.device) if shard.even else None
         )
         # Rounded to the weights' type, as it was in training.
-        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype))
+        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype)) / spec.residual_scale
+        self._reads_embeddings = any(part.reads_embeddings for layer in spec.layers for part in layer)
+        self._embeddings: list[Tensor] = []  # during a pass
+
+        def residual_norm(norm: Norm | None) -> Norm | None:
+            """The residual stream is kept divided by `residual_scale`, which saves scaling each part's result."""
+            return norm and replace(norm, eps=norm.eps / spec.residual_scale**2)
 
         @cache
         def rotary_table(rotary: Rotary, head_dim: int) -> Tensor:
             return rotary.table(head_dim, context).to(backend.device)
 
         self._sublayers = []
-        places = LayerGroups.of([layer.mixer.cache for layer in spec.layers]).places
-        for number, layer in enumerate(spec.layers):
+        groups, embeddings = LayerGroups.of([layer.mixer.cache for layer in spec.layers]), self._embeddings
+        for number, (layer, place) in enumerate(zip(spec.layers, groups.places, strict=True)):
+            store = states if place[0] == NO_GROUP else stores[groups.store_of(place[0])]
             for role, part in zip(layer._fields, layer, strict=True):
-                matrices, norms = weights.under(f"{number}.{role}.")
-                built = part.build(PartContext(backend, shard, matrices, norms, store, places[number], rotary_table))
-                self._sublayers.append(Sublayer(built, norms["norm"], norms.get("post_norm")))
+                own = weights.under(f"{number}.{role}.")
+                built = part.build(
+                    PartContext(backend, shard, own, spec.norm_eps, store, place, rotary_table, lambda: embeddings[0])
+                )
+                self._sublayers.append(
+                    Sublayer(built, residual_norm(own.norms.get("norm")), own.norms.get("post_norm"))
+                )
+        self._norms = [*(sublayer.norm for sublayer in self._sublayers), residual_norm(weights.norms.get("final_norm"))]
 
     def forward(self, batch: Batch) -> Tensor:
-        """The last hidden state of each row. Writes the rows' keys and values to the store."""
+        """The last hidden state of each row. Writes the rows' keys, values and recurrent state to the stores."""
         x = self._embed(batch)  # [rows, hidden]
-        for sublayer in self._sublayers:
-            x = self._apply(sublayer, x, batch)
-        if self._final_norm:
-            x = self.backend.norm(x, self._final_norm)
+        if self._reads_embeddings:
+            self._embeddings[:] = [self.backend.multiply(x, 1.0)]  # a copy: the layers add to x in place
+        if self.spec.norm_first:
+            inner = self._normed(x, self._norms[0])
+            for sublayer, next_norm in zip(self._sublayers, self._norms[1:], strict=True):
+                x, inner = self._apply(sublayer, x, inner, batch, next_norm)
+            x = inner
+        else:
+            for sublayer in self._sublayers:
+                _, x = self._apply(sublayer, x, x, batch, sublayer.norm)
+        self._embeddings.clear()
         return self.backend.linear(x, self._matrices["project_out"]) if "project_out" in self._matrices else x
 
     def logits(self, hidden: Tensor) -> Tensor:
         """float32 [rows, vocabulary], on every rank."""
         head = self._matrices.get("head") or self._matrices["embedding"]
+        if self.spec.logit_scale != 1:
+            hidden = self.backend.multiply(hidden, self.spec.logit_scale)
         logits = self.backend.linear(hidden, head, soft_cap=self.spec.logit_cap)
         if self._place is not None:
             parts = self.backend.all_reduce(logits[:, None] * self._place)  # [rows, rank, vocabulary of a rank]
@@ -85,14 +113,29 @@ class Decoder:
             x = backend.embed(table, batch, by_position=True, offset=self.spec.position_offset, add_to=x)
         return x
 
-    def _apply(self, sublayer: Sublayer, x: Tensor, batch: Batch) -> Tensor:
-        """Run the part, sum over the ranks and add to the residual, in as few operations as the model allows."""
-        backend, (part, norm, post_norm) = self.backend, sublayer
-        inner, residual = backend.norm(x, norm) if self.spec.norm_first else x, None if post_norm else x
-        if self._shard.ranks > 1:
-            y = backend.all_reduce(part(inner, batch, None), add_to=residual)
+    def _apply(
+        self, sublayer: Sublayer, x: Tensor, inner: Tensor, batch: Batch, next_norm: Norm | None
+    ) -> tuple[Tensor, Tensor]:
+        """Run the part on `inner`, and add its sum over the ranks to the residual `x`, in as few operations as may be.
+
+        Returns the new residual, as it is and through `next_norm`.
+        """
+        backend, (part, norm, post_norm), alone = self.backend, sublayer, self._shard.ranks == 1
+        if norm is None:
+            x = part(x, batch, None)
+        elif post_norm:
+            y = part(inner, batch, None)
+            y = y if alone else backend.all_reduce(y)
+            if next_norm:
+                return x, backend.norm_add_norm(y, post_norm, x, next_norm)
+            x = backend.norm(y, post_norm, add_to=x)
+        elif alone:
+            x = part(inner, batch, x)
+        elif next_norm:
+            return x, backend.all_reduce_norm(part(inner, batch, None), x, next_norm)
         else:
-            y = part(inner, batch, residual)
-        if post_norm:
-            y = backend.norm(y, post_norm, add_to=x)
-        return y if self.spec.norm_first else backend.norm(y, norm)
+            x = backend.all_reduce(part(inner, batch, None), add_to=x)
+        return x, self._normed(x, next_norm)
+
+    def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
+        return self.backend.norm(x, norm) if norm else x

@@ -1,7 +1,7 @@
 """Rotary position angles, with the ways of stretching them over a longer context."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -24,6 +24,21 @@ class Rotary:
     magnitude: float = 1.0
     whole_pairs: bool = True
     pair_factors: tuple[float, ...] = ()  # each pair is stretched by its own. Infinity keeps it from turning
+    channels: int | None = None  # at the start of each head, if the others don't turn
+
+    @classmethod
+    def partial(cls, parameters: dict[str, Any], context: int, dim: int) -> "Rotary":
+        """For the families that turn only `partial_rotary_factor` of each head."""
+        share = parameters.get("partial_rotary_factor") or 1
+        if share == 1 or parameters.get("rope_type") == "proportional":
+            return cls.from_config(parameters, context, dim)
+        channels = int(dim * share)
+        if not 0 < channels < dim or channels % 2:
+            raise ConfigError(
+                f"partial_rotary_factor is {share}, which leaves {channels} of {dim} channels to turn in pairs. "
+                "Correct config.json."
+            )
+        return replace(cls.from_config(parameters | {"partial_rotary_factor": 1}, context, channels), channels=channels)
 
     @classmethod
     def from_config(cls, parameters: dict[str, Any], context: int, dim: int) -> "Rotary":
@@ -61,7 +76,8 @@ class Rotary:
         return cls(theta, kind, factor, original) if kind == "linear" else cls(theta)
 
     def table(self, dim: int, positions: int) -> Tensor:
-        """[position, cos|sin, dim / 2], in float32 throughout: models were trained with its rounding."""
+        """[position, cos|sin, pairs], in float32 throughout: models were trained with its rounding."""
+        dim = self.channels or dim
         periods = self.theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
         if self.pair_factors:
             periods = periods * torch.tensor(self.pair_factors)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvferry.engine.models.layers.attention import AttentionSpec
+from kvferry.engine.models.layers.delta_net import DeltaNetSpec
 from kvferry.engine.models.layers.part import MixerSpec, PartSpec
 
 
@@ -48,6 +49,18 @@ class ModelSpec:
     norm_offset: float = 0.0  # added to each norm's weights
     norm_first: bool = True  # or else after each residual sum
     overflows_float16: bool = False
+    residual_scale: float = 1.0  # of each part's result, before the residual sum
+    logit_scale: float = 1.0
+
+    @property
+    def features(self) -> set[str]:
+        """Those of the registry's `FEATURES` that it needs of a back end."""
+        in_parts = {feature for layer in self.layers for part in layer for feature in part.features}
+        return in_parts | ({"multiply"} if self.logit_scale != 1 else set())
+
+    @property
+    def delta_nets(self) -> list[DeltaNetSpec]:
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNetSpec)]
 
     @property
     def attention(self) -> list[AttentionSpec]:

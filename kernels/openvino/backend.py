@@ -71,7 +71,7 @@ class OpenVinoBackend(ReferenceBackend):
     def rotate_and_cache(self, qkv: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
         tracer, shape = Tracer(), store.shape
         traced = tracer.rotate_and_cache(tracer.given("qkv", qkv.shape[1]), store, layer, batch)
-        model = tracer.finish(**{name: Value(node) for name, node in zip("qkv", traced, strict=True)})
+        model = tracer.finish(q=Value(traced.node), k=Value(traced.keys), v=Value(traced.values))
         queries, keys, values = Compiled(model, self.threads)(batch, qkv=qkv)
         size = (batch.rows, shape.kv_heads, shape.head_dim)
         store.write(layer.index, keys.view(size), values.view(size), batch.slots(layer.group, shape.block_size))

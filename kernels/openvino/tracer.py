@@ -1,6 +1,7 @@
 """A back end whose operations compute nothing: each adds its nodes to an OpenVINO graph."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,7 +22,8 @@ ACTIVATIONS = {
 }
 
 
-class Value(NamedTuple):
+@dataclass
+class Value:
     """Stands where the contract has a tensor of activations. It is always float32."""
 
     node: Node
@@ -164,4 +166,7 @@ def _norm(x: Node, norm: Norm) -> Node:
 
 
 def _deliver(y: Node, add_to: Value | None) -> Value:
-    return Value((y if add_to is None else ops.add(y, add_to.node)).output(0))
+    if add_to is None:
+        return Value(y.output(0))
+    add_to.node = ops.add(y, add_to.node).output(0)
+    return add_to

@@ -1,5 +1,6 @@
 """Real models, and tiny seeded ones of every family, with transformers as the judge."""
 
+import copy
 import functools
 import json
 import shutil
@@ -58,6 +59,86 @@ TINY = {
         {"vocab_size": VOCABULARY, "n_embd": 72, "n_layer": 2, "n_head": 3, "bos_token_id": 1, "eos_token_id": 2},
     ),
 }
+EXPERTS = LLAMA | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 44}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 44}
+SHARED_EXPERT = QWEN_EXPERTS | {"shared_expert_intermediate_size": 52}
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.15,
+    "logits_scaling": 1.5,
+}
+GRANITE["rms_norm_eps"] = 0.05  # large enough to show, as the residual stream is rescaled
+TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+HYBRID = LLAMA | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+GEMMA4 = LLAMA | {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 8,
+    "final_logit_softcapping": 3.0,
+    "vocab_size_per_layer_input": VOCABULARY,
+}
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1, 1.5, 2, 3], "long_factor": [2, 4, 6, 8]}
+# The families since the first release, whose identities have another form.
+LATER = {
+    "phi3": (
+        "phi3",
+        LLAMA
+        | TOKENS
+        | {
+            "sliding_window": 21,
+            "original_max_position_embeddings": 256,
+            "rope_parameters": LONG_ROPE | {"partial_rotary_factor": 0.7},
+        },
+    ),
+    "smollm3": (
+        "smollm3",
+        LLAMA | TOKENS | {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 19},
+    ),
+    "granite": ("granite", LLAMA | GRANITE | {"attention_bias": True, "mlp_bias": True}),
+    "granitemoe": ("granitemoe", EXPERTS | GRANITE | {"tie_word_embeddings": True}),
+    "mixtral": ("mixtral", EXPERTS),
+    "qwen3-moe": ("qwen3_moe", LLAMA | QWEN_EXPERTS | {"head_dim": 24, "mlp_only_layers": [0]}),
+    "gpt-oss": (
+        "gpt_oss",
+        EXPERTS
+        | {
+            "head_dim": 16,
+            "sliding_window": 8,
+            "swiglu_limit": 1.0,
+            "max_position_embeddings": 128,
+            "rope_parameters": STRETCHED | {"rope_type": "yarn", "truncate": False},
+        },
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4 | {"hidden_size_per_layer_input": 12, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 44},
+    ),
+    "qwen3.5": ("qwen3_5_text", HYBRID),
+    "qwen3.5-moe": (
+        "qwen3_5_moe_text",
+        {key: HYBRID[key] for key in HYBRID.keys() - {"intermediate_size"}} | SHARED_EXPERT,
+    ),
+    "qwen3-next": ("qwen3_next", HYBRID | SHARED_EXPERT | {"norm_topk_prob": False, "mlp_only_layers": [1]}),
+}
+HYBRIDS = ("qwen3.5", "qwen3.5-moe", "qwen3-next")
+FAMILIES = TINY | LATER
 
 _folder = tempfile.TemporaryDirectory(prefix="kvferry-models-")
 
@@ -70,14 +151,22 @@ def downloaded(name):
 
 def random_model(name, seed=0, **changes):
     """Its weights are large enough that every part of the arithmetic shows in the logits."""
-    model_type, settings = TINY[name]
-    config = transformers.AutoConfig.for_model(model_type, **settings | changes)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model_type, settings = FAMILIES[name]
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings | changes))
+    return seeded(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval(), seed)
+
+
+def seeded(model, seed=0):
     generator = torch.Generator().manual_seed(seed)
     for key, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        is_scale = parameter.ndim == 1 and key.endswith("weight")
+        is_scale = parameter.ndim == 1 and key.endswith(("weight", "scale"))
         parameter.data = parameter.data + 0.2 * noise if is_scale else 0.15 * noise
+        if key.endswith(("A_log", "sinks")):  # some heads remember for long, and some sinks take much
+            parameter.data = noise - 2 if key.endswith("A_log") else noise + 2
+    for key, buffer in model.named_buffers():
+        if key.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2, generator=generator)
     return model
 
 
