@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from kvferry.deployments.bench.command import DEFAULT_MODEL, add_workload_arguments
+from kvferry.deployments.bench.command import add_workload_arguments
 from kvferry.deployments.bench.report import Figures, markdown_table
 from kvferry.deployments.bench.workloads import BenchError, Workload, select_workloads
 from peers import llama_cpp, openvino_genai, ours
@@ -16,13 +16,15 @@ from peers.builds import CACHE
 from peers.chart import draw_chart
 from peers.contender import Contender
 from peers.hardware import describe_hardware
+from peers.models import MODELS, SMOLLM2, Model
 
-ENGINES: dict[str, Callable[[], Contender]] = {
+ENGINES: dict[str, Callable[[Model], Contender]] = {
     "kvferry": ours.set_up_in_process,
     "kvferry-served": ours.set_up_served,
     "kvferry-openvino": ours.set_up_openvino,
     "openvino": openvino_genai.set_up,
-    "llama.cpp": llama_cpp.set_up,
+    "llama.cpp": partial(llama_cpp.set_up, "f16"),
+    "llama.cpp-bf16": partial(llama_cpp.set_up, "BF16"),
     "kvferry-int8": partial(ours.set_up_quantized, "int8"),
     "llama.cpp-q8_0": partial(llama_cpp.set_up, "Q8_0"),
     "kvferry-int4": partial(ours.set_up_quantized, "int4"),
@@ -30,8 +32,8 @@ ENGINES: dict[str, Callable[[], Contender]] = {
 }
 # Each of ours is held against the faster of these, which have weights of its precision.
 PEERS = {
-    "kvferry": ("openvino", "llama.cpp"),
-    "kvferry-served": ("openvino", "llama.cpp"),
+    "kvferry": ("openvino", "llama.cpp", "llama.cpp-bf16"),
+    "kvferry-served": ("openvino", "llama.cpp", "llama.cpp-bf16"),
     "kvferry-openvino": ("openvino",),
     "kvferry-int8": ("llama.cpp-q8_0",),
     "kvferry-int4": ("llama.cpp-q4_0",),
@@ -43,19 +45,21 @@ Rounds = dict[str, list[dict[str, Figures]]]  # by engine, round and workload
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/bench-peers", description=__doc__)
+    parser.add_argument("--model", choices=MODELS, default=SMOLLM2.name, help="default: %(default)s")
     parser.add_argument(
         "--engines",
         nargs="+",
-        default=list(ENGINES),
         metavar="NAME",
-        help=f"any of {', '.join(ENGINES)} (default: all)",
+        help=f"any of {', '.join(ENGINES)} (default: all, but OpenVINO only for {SMOLLM2.name})",
     )
     add_workload_arguments(parser)
     parser.add_argument("--setup-only", action="store_true", help=f"build the peers in {CACHE}, and measure nothing")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the figures, with every round, here")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the 16-bit engines here, as SVG")
     args = parser.parse_args()
-    args.engines = list(dict.fromkeys(name for entry in args.engines for name in entry.split(",")))
+    args.model = MODELS[args.model]
+    entries = args.engines or [name for name in ENGINES if args.model == SMOLLM2 or "openvino" not in name]
+    args.engines = list(dict.fromkeys(name for entry in entries for name in entry.split(",")))
     if unknown := [name for name in args.engines if name not in ENGINES]:
         parser.error(f"There is no engine named {unknown[0]!r}. Choose from {', '.join(ENGINES)}.")
     for flag, path in (("--json", args.json), ("--chart", args.chart)):
@@ -108,7 +112,7 @@ def report(contenders: dict[str, Contender], rounds: Rounds, args: argparse.Name
     ratios, hardware, workloads = ratios_to_faster_peer(speeds), describe_hardware(), list(next(iter(speeds.values())))
     rows = [[contenders[name].label, *(f"{speed:.1f}" for speed in speeds[name].values())] for name in speeds]
     rows += [[f"{name} / faster peer", *(f"{ratio:.2f}x" for ratio in ratios[name].values())] for name in ratios]
-    print(f"{DEFAULT_MODEL}: output tokens per second, median of {args.rounds}, on {hardware}.\n")
+    print(f"{args.model.label}: output tokens per second, median of {args.rounds}, on {hardware}.\n")
     print(markdown_table(["Engine", *workloads], rows))
     waits = [[name, *(f"{wait:,.0f}" for wait in own.values())] for name, own in first_tokens.items()]
     print(f"\n{markdown_table(['First token, ms', *workloads], waits)}")
@@ -124,7 +128,7 @@ def report(contenders: dict[str, Contender], rounds: Rounds, args: argparse.Name
             }
             for name in speeds
         }
-        record = {"model": DEFAULT_MODEL, "hardware": hardware, "engines": engines, "ratio_to_faster_peer": ratios}
+        record = {"model": args.model.label, "hardware": hardware, "engines": engines, "ratio_to_faster_peer": ratios}
         args.json.write_text(json.dumps(record, indent=2) + "\n")
 
 
@@ -132,9 +136,10 @@ def main() -> int:
     args = parse_arguments()
     try:
         workloads = select_workloads(args.workloads)
-        contenders = {name: ENGINES[name]() for name in args.engines}
-        for contender in contenders.values():
-            check_conversion(contender)
+        contenders = {name: ENGINES[name](args.model) for name in args.engines}
+        if args.model.trained:
+            for contender in contenders.values():
+                check_conversion(contender)
         if not args.setup_only:
             report(contenders, take_turns(contenders, workloads, args.rounds), args)
     except BenchError as error:

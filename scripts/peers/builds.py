@@ -9,7 +9,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvferry.deployments.bench.command import DEFAULT_MODEL
 from kvferry.deployments.bench.workloads import BenchError
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "kvferry" / "peers"
@@ -70,15 +69,3 @@ def environment(name: str, pins: Sequence[str]) -> Path:
 def export_environment() -> Path:
     """The `bin` folder of the environment that converts the model for both peers."""
     return environment("export-env", _EXPORT_PINS)
-
-
-def checkpoint() -> Path:
-    """The folder of the reference model, downloaded if it isn't in the Hugging Face cache."""
-    from huggingface_hub import hf_hub_download
-
-    files = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
-    try:
-        paths = [hf_hub_download(DEFAULT_MODEL, name) for name in files]
-    except OSError as error:
-        raise BenchError(f"Can't fetch {DEFAULT_MODEL}: {error}") from error
-    return Path(paths[0]).parent

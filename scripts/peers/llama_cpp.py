@@ -1,4 +1,4 @@
-"""llama.cpp's server, compiled for this CPU, on an f16 or quantized GGUF file."""
+"""llama.cpp's server, compiled for this CPU, on a 16-bit or quantized GGUF file."""
 
 import json
 import re
@@ -9,9 +9,10 @@ from pathlib import Path
 
 from kvferry.deployments.bench.report import Figures
 from kvferry.deployments.bench.workloads import Workload
-from peers.builds import CACHE, Command, build_once, checkpoint, export_environment
+from peers.builds import CACHE, Command, build_once, export_environment
 from peers.contender import Contender
 from peers.hardware import usable_cores
+from peers.models import SMOLLM2, Model
 from peers.processes import bench_round, output_of, serving
 
 # Prebuilt packages target old instruction sets and are several times slower. This source package holds llama.cpp.
@@ -29,16 +30,17 @@ _CMAKE_FLAGS = (
 )
 
 
-def set_up(precision: str = "f16") -> Contender:
-    model = _model(precision)
+def set_up(precision: str, model: Model) -> Contender:
+    path = _converted(model, precision)
     label = f"llama.cpp server (llama-cpp-python {_PACKAGE_VERSION}), {precision}"
-    return Contender(label, partial(_run_round, model), partial(_complete, model))
+    return Contender(label, partial(_run_round, path), partial(_complete, path))
 
 
 def perplexity(precision: str, text: Path, context: int, chunks: int) -> float:
     """Of the second half of each of the text's first chunks."""
     sizes = ["--ctx-size", str(context), "--chunks", str(chunks), "--threads", str(usable_cores())]
-    command: Command = [_program("llama-perplexity"), "--model", _model(precision), "--file", text, *sizes]
+    model = _converted(SMOLLM2, precision)
+    command: Command = [_program("llama-perplexity"), "--model", model, "--file", text, *sizes]
     command = [*command, "--no-escape"]  # or it would rewrite the text's backslashes
     return float(re.findall(rf"\[{chunks}\]([\d.]+)", output_of(command))[0])  # it prints a running estimate
 
@@ -61,10 +63,10 @@ def _program(name: str) -> Path:
     return _FOLDER / "build" / "bin" / name
 
 
-def _model(precision: str) -> Path:
+def _converted(model: Model, precision: str) -> Path:
     """Quantized with the tool's defaults, and with no importance matrix: we have no calibration text either."""
-    quantizer, whole = _program("llama-quantize"), CACHE / "llama.cpp-model" / "f16.gguf"
-    converter: Command = [export_environment() / "python", _SOURCE / "convert_hf_to_gguf.py", checkpoint()]
+    quantizer, whole = _program("llama-quantize"), CACHE / f"llama.cpp-{model.name}" / "f16.gguf"
+    converter: Command = [export_environment() / "python", _SOURCE / "convert_hf_to_gguf.py", model.checkpoint()]
     build_once(whole.parent, [*converter, "--outtype", "f16", "--outfile", whole])
     if precision == "f16":
         return whole

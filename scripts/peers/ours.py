@@ -1,32 +1,37 @@
 """kvferry at its default settings, in process and served."""
 
+from functools import partial
 from importlib.metadata import version
+from pathlib import Path
 
-from kvferry.deployments.bench.command import DEFAULT_MODEL
 from kvferry.deployments.bench.report import Figures
 from kvferry.deployments.bench.workloads import Workload
 from peers.contender import Contender
+from peers.models import Model
 from peers.processes import KVFERRY, bench_round, serving
 
 
-def set_up_in_process() -> Contender:
-    return Contender(f"kvferry {version('kvferry')}, in process", bench_round)
+def set_up_in_process(model: Model) -> Contender:
+    return _in_process("in process", model)
 
 
-def set_up_quantized(quantization: str) -> Contender:
-    label = f"kvferry {version('kvferry')}, {quantization}, in process"
-    return Contender(label, lambda workloads: bench_round(workloads, "--quantization", quantization))
+def set_up_quantized(quantization: str, model: Model) -> Contender:
+    return _in_process(f"{quantization}, in process", model, "--quantization", quantization)
 
 
-def set_up_openvino() -> Contender:
-    label = f"kvferry {version('kvferry')}, OpenVINO back end, in process"
-    return Contender(label, lambda workloads: bench_round(workloads, "--device", "openvino"))
+def set_up_openvino(model: Model) -> Contender:
+    return _in_process("OpenVINO back end, in process", model, "--device", "openvino")
 
 
-def set_up_served() -> Contender:
-    return Contender(f"kvferry {version('kvferry')}, served", _served_round)
+def set_up_served(model: Model) -> Contender:
+    return Contender(f"kvferry {version('kvferry')}, served", partial(_served_round, model.checkpoint()))
 
 
-def _served_round(workloads: list[Workload]) -> dict[str, Figures]:
-    with serving([KVFERRY, "serve", DEFAULT_MODEL, "--grpc-port", "0"]) as url:
+def _in_process(label: str, model: Model, *flags: str) -> Contender:
+    folder = str(model.checkpoint())
+    return Contender(f"kvferry {version('kvferry')}, {label}", lambda workloads: bench_round(workloads, folder, *flags))
+
+
+def _served_round(folder: Path, workloads: list[Workload]) -> dict[str, Figures]:
+    with serving([KVFERRY, "serve", folder, "--grpc-port", "0"]) as url:
         return bench_round(workloads, "--url", url)
