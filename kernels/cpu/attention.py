@@ -37,6 +37,7 @@ class AttentionArguments(NamedTuple, Generic[T]):
     scale: T
     window: T
     soft_cap: T
+    sinks: T
 
 
 def attention(module: Any, target: Target, dim: int, dtype: torch.dtype) -> None:
@@ -99,6 +100,10 @@ class _Attention:
         self.positions[query] = self.span.positions[number // self.span.layer.heads_per_kv].trunc(I32)
         self.peaks[query] = NO_PEAK
         (self.totals + query * code.lanes).store(code.spread(0.0))
+        with code.when(self.given.sinks.differs(0)):  # a sink is a first score, with no value
+            group = self.span.layer.heads_per_kv
+            sink = self.given.sinks.as_pointer(F32)[self.span.kv_head * group + number % group]
+            self.peaks[query], self.totals[query * code.lanes] = code.max(sink, NO_PEAK), 1.0
         for at, mask in code.vectors(self.dim):
             (self.queries + (query * self.padded + at)).store((source + at).load(mask) * self.given.scale.as_float())
             (self.sums + (query * self.padded + at)).store(code.spread(0.0))

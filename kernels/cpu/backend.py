@@ -7,17 +7,26 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
-from kvferry.kernels.contract import AttentionKernel, Forward, Head, KVStore, Matrix, Placement, QuantizingBackend
-from kvferry.kernels.cpu import attention, draw, exchange, jit, rowwise
+from kvferry.kernels.contract import (
+    AttentionKernel,
+    Forward,
+    Head,
+    KVStore,
+    Matrix,
+    MatrixStack,
+    Placement,
+    QuantizingBackend,
+    StateStore,
+)
+from kvferry.kernels.cpu import attention, delta_net, draw, exchange, rowwise
 from kvferry.kernels.cpu.launcher import Launcher
-from kvferry.kernels.cpu.products import embedding, float_product, integer_product
+from kvferry.kernels.cpu.products import embedding, launch
 from kvferry.kernels.cpu.products.integer_matrix import Coding, IntegerMatrix
 from kvferry.kernels.cpu.products.matrix import Arena, CpuMatrix, FloatMatrix
-from kvferry.kernels.cpu.products.product import ProductArguments
-from kvferry.kernels.cpu.program import ROWS_PER_ITEM, Argument, address
+from kvferry.kernels.cpu.program import ALL_ROWS, ROWS_PER_ITEM, Argument, address
 from kvferry.kernels.cpu.store import CpuStore
 from kvferry.kernels.cpu.target import Target, host
-from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Draw, KVShape, Norm
+from kvferry.kernels.operands import Activation, AttentionLayer, Batch, DeltaLayer, Draw, KVShape, Norm, Routing
 
 
 class CpuAttention(AttentionKernel):
@@ -28,8 +37,8 @@ class CpuAttention(AttentionKernel):
         assert isinstance(store, CpuStore)
         shape, launcher = store.shape, self._launcher
         result = launcher.output(*queries.shape)
-        window, cap = layer.window or attention.NO_WINDOW, float(layer.soft_cap or 0)
-        arguments = attention.AttentionArguments[Argument](_checked(queries), result, float(layer.scale), window, cap)
+        softmax = (float(layer.scale), layer.window or attention.NO_WINDOW, float(layer.soft_cap or 0), layer.sinks)
+        arguments = attention.AttentionArguments[Argument](_checked(queries), result, *softmax)
         header = launcher.by_spans(attention.attention, shape.head_dim, shape.dtype, repeats=shape.kv_heads)
         launcher.launch(header, (*store.arguments(layer), *arguments), batch)
         return result
@@ -79,7 +88,7 @@ class CpuBackend(QuantizingBackend):
         arguments = embedding.EmbedArguments[Argument](
             table.data, y, table.items, table.outputs, table.inputs, by_position, offset, float(scale), accumulate
         )
-        form, more = _form(table)
+        form, more = launch.form_of(table)
         header = self._launcher.by_rows(embedding.embed, form, per_item=ROWS_PER_ITEM)
         self._launcher.launch(header, (*arguments, *more), batch)
         return y
@@ -103,40 +112,61 @@ class CpuBackend(QuantizingBackend):
         add_to: Tensor | None = None,
     ) -> Tensor:
         assert isinstance(matrix, CpuMatrix) and _checked(x).shape[1] == matrix.inputs
-        rows, (form, more) = len(x), _form(matrix)
-        kernel: jit.Generator
-        if isinstance(matrix, IntegerMatrix):
-            kernel, block, x = integer_product.integer_product, integer_product.BLOCK_ROWS, self._rounded(x, matrix)
+        y = self._result(len(x), matrix.outputs, add_to)
+        launch.linear(self._launcher, x, matrix, y, activation, float(soft_cap or 0), add_to is not None)
+        return y
+
+    def experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        up: MatrixStack,
+        down: MatrixStack,
+        routing: Routing,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        y = self._result(len(x), down.matrices[0].outputs, add_to)
+        launch.routed_experts(self._launcher, _checked(x), _checked(scores), (up, down), routing, y, add_to is not None)
+        return y
+
+    def multiply(self, x: Tensor, by: Tensor | float, *, sigmoid: bool = False, add_to: Tensor | None = None) -> Tensor:
+        rows, width = x.shape
+        if isinstance(by, Tensor):
+            variant = {1: "column", width: "rows"}[_checked(by).shape[1]], sigmoid
         else:
-            kernel, block = float_product.float_product, float_product.block_rows(matrix.inputs)
-        y = self._result(rows, matrix.outputs, add_to)
-        arguments = ProductArguments[Argument](
-            x=x,
-            weights=matrix.data,
-            bias=matrix.bias,
-            y=y,
-            inputs=matrix.inputs,
-            outputs=matrix.outputs,
-            items=matrix.items,
-            block_rows=block,
-            soft_cap=float(soft_cap or 0),
-            accumulate=add_to is not None,
-        )
-        header = self._launcher.by_rows(kernel, form, activation, matrix.gated, per_item=block, repeats=matrix.items)
-        self._launcher.launch(header, (*arguments, *more), rows)
+            variant, by = ("number", False), float(by)
+        y = self._result(rows, width, add_to)
+        arguments = rowwise.MultiplyArguments[Argument](_checked(x), y, width, by, add_to is not None)
+        header = self._launcher.by_rows(rowwise.multiply, *variant, per_item=ROWS_PER_ITEM)
+        self._launcher.launch(header, arguments, rows)
         return y
 
     def rotate_and_cache(self, qkv: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
         assert isinstance(store, CpuStore)
-        shape, query_norm, key_norm = store.shape, layer.query_norm, layer.key_norm
-        queries = self._launcher.output(len(qkv), layer.heads * shape.head_dim)
-        norms = (
-            (query_norm.weight, key_norm.weight, float(key_norm.eps)) if query_norm and key_norm else (None, None, 0)
-        )
-        arguments = rowwise.RotateArguments[Argument](_checked(qkv), queries, layer.rotary, *norms)
+        shape, (rows, width) = store.shape, _checked(qkv).shape
+        queries = self._launcher.output(rows, layer.heads * shape.head_dim)
+        rotary = (None, 0) if layer.rotary is None else (_checked(layer.rotary), layer.rotary.shape[-1])
+        arguments = [*store.arguments(layer)]
+        arguments += rowwise.RotateArguments[Argument](qkv, width, queries, *rotary, layer.shared_kv)
+        for norm in (layer.query_norm, layer.key_norm, layer.value_norm):
+            arguments += rowwise.HeadNorm[Argument](norm.weight, float(norm.eps)) if norm else (None, 0)
         header = self._launcher.by_spans(rowwise.rotate_and_cache, shape.head_dim, shape.dtype, repeats=shape.kv_heads)
-        self._launcher.launch(header, (*store.arguments(layer), *arguments), batch)
+        self._launcher.launch(header, tuple(arguments), batch)
         return queries
+
+    def delta_net(self, projected: Tensor, states: StateStore, layer: DeltaLayer, batch: Batch) -> Tensor:
+        shape = states.shape
+        assert _checked(projected).shape[1] == sum(shape.projected_widths)
+        result = self._launcher.output(len(projected), shape.value_heads * shape.value_dim)
+        slots = (states.data[0, layer.index], states.data.stride(0))
+        weights = map(_checked, (layer.conv, layer.decay_rate, layer.decay_bias, layer.norm.weight))
+        arguments = delta_net.DeltaArguments[Argument]._make(
+            (projected, result, shape.key_heads, *slots, *weights, float(layer.norm.eps))
+        )
+        head = delta_net.HeadShape(shape.key_dim, shape.value_dim, shape.values_per_key, shape.conv_kernel)
+        header = self._launcher.by_sequences(delta_net.delta_net, head, repeats=shape.key_heads)
+        self._launcher.launch(header, arguments, batch)
+        return result
 
     def all_reduce(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         if self._gloo:
@@ -145,7 +175,7 @@ class CpuBackend(QuantizingBackend):
         arguments = exchange.ExchangeArguments[Argument](
             _checked(x), y, x.shape[1], self._shared, group.rank, group.size, add_to is not None
         )
-        self._launcher.launch(self._launcher.by_rows(exchange.all_reduce, per_item=1 << 40), arguments, len(x))
+        self._launcher.launch(self._launcher.by_rows(exchange.all_reduce, per_item=ALL_ROWS), arguments, len(x))
         return y
 
     def draw(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
@@ -165,26 +195,12 @@ class CpuBackend(QuantizingBackend):
     def close(self) -> None:
         self._launcher.pool.close()
 
-    def _rounded(self, x: Tensor, matrix: IntegerMatrix) -> Tensor:
-        y = self._launcher.output(len(x), matrix.groups * integer_product.record_words(matrix.coding))
-        header = self._launcher.by_rows(integer_product.round_inputs, matrix.coding, per_item=ROWS_PER_ITEM)
-        self._launcher.launch(header, integer_product.RoundArguments[Argument](x, y, matrix.inputs), len(x))
-        return y
-
     def _result(self, rows: int, width: int, add_to: Tensor | None) -> Tensor:
         return self._launcher.output(rows, width) if add_to is None else _checked(add_to)
 
 
 def open_backend(placement: Placement) -> CpuBackend:
     return CpuBackend(placement.thread_count, group=placement.group)
-
-
-def _form(matrix: CpuMatrix) -> tuple[torch.dtype | Coding, tuple[Argument, ...]]:
-    """What its kernels are specialised for, and the further arguments that they take."""
-    if isinstance(matrix, IntegerMatrix):
-        more = integer_product.WeightArguments[Argument](matrix.factors, matrix.groups, matrix.stream_words)
-        return matrix.coding, more
-    return matrix.dtype, ()
 
 
 def _checked(activations: Tensor) -> Tensor:

@@ -16,10 +16,11 @@ from kvferry.kernels.cpu import jit
 from kvferry.kernels.cpu.pool import ThreadPool
 from kvferry.kernels.cpu.program import Argument, Header, Program, Step, as_word
 from kvferry.kernels.cpu.target import Target
-from kvferry.kernels.operands import Batch
+from kvferry.kernels.operands import Batch, Ints
 from kvferry.kernels.pages import zeroed
 
 SPAN_ROWS = 32  # enough queries to repay the widening of their keys and values
+NO_STEP = Step._make([0] * len(Step._fields))
 
 
 class Launcher:
@@ -29,10 +30,25 @@ class Launcher:
         self._recording: _Recording | None = None
 
     def by_rows(self, kernel: jit.Generator, *variant: Hashable, per_item: int, repeats: int = 1) -> Header[int]:
-        return Header(jit.load(kernel, self.target, *variant).entry, Step._fields.index("rows"), per_item, repeats)
+        return Header(jit.load(kernel, self.target, *variant).entry, self.pool.counter("rows"), per_item, repeats)
 
     def by_spans(self, kernel: jit.Generator, *variant: Hashable, repeats: int) -> Header[int]:
-        return Header(jit.load(kernel, self.target, *variant).entry, Step._fields.index("spans"), 1, repeats)
+        return Header(jit.load(kernel, self.target, *variant).entry, self.pool.counter("spans"), 1, repeats)
+
+    def by_sequences(self, kernel: jit.Generator, *variant: Hashable, repeats: int) -> Header[int]:
+        return Header(jit.load(kernel, self.target, *variant).entry, self.pool.counter("sequences"), 1, repeats)
+
+    def by_count(
+        self, count: Tensor, kernel: jit.Generator, *variant: Hashable, per_item: int = 1, repeats: int = 1
+    ) -> Header[int]:
+        """An earlier operation writes the count. No other may, as a thread that lags behind still reads it."""
+        self.keep(count)
+        return Header(jit.load(kernel, self.target, *variant).entry, count.data_ptr(), per_item, repeats)
+
+    def keep(self, memory: object) -> None:
+        """Keep alive what an operation reaches other than through its arguments."""
+        if self._recording:
+            self._recording.memory.append(memory)
 
     def output(self, rows: int, width: int) -> Tensor:
         return self._recording.buffer(width) if self._recording else torch.empty(rows, width, dtype=torch.float32)
@@ -89,7 +105,7 @@ class Launcher:
 
     def _run(self, program: Program, over: Batch | int) -> None:
         if isinstance(over, int):
-            return self.pool.run(program, Step(over, 0, 0, 0, 0, 0, 0, 0, 0))
+            return self.pool.run(program, NO_STEP._replace(rows=over))
         spans = over.starts
         if over.rows >= len(over.starts):  # some sequence has several rows
             edges = over.starts.tolist()
@@ -98,13 +114,22 @@ class Launcher:
         given = (spans, over.token_ids, over.positions, over.sequence_of_row, over.tables)
         arrays = [np.ascontiguousarray(array, np.int32) for array in given]
         addresses = (array.ctypes.data for array in arrays)
-        self.pool.run(program, Step._make((over.rows, len(spans) - 1, *addresses, *over.tables.shape[1:])))
+        of_state = _state_arrays(over) if self.pool.counter("sequences") in program.counted else ()
+        more = [array.ctypes.data for array in of_state] or (0, 0, 0)
+        self.pool.run(program, Step._make((over.rows, len(spans) - 1, *addresses, *over.tables.shape[1:], *more)))
+
+
+def _state_arrays(batch: Batch) -> list[Ints]:
+    sources, targets = batch.state_sources, batch.state_targets
+    assert sources is not None and targets is not None
+    assert (sources.shape, targets.shape) == (batch.tables.shape[1:2], (2, batch.rows))
+    return [np.ascontiguousarray(array, np.int32) for array in (batch.starts, sources, targets)]
 
 
 class _Recording:
     def __init__(self, max_rows: int) -> None:
         self.operations: list[list[int]] = []
-        self.memory: list[Tensor] = []  # whatever the recorded addresses point into
+        self.memory: list[object] = []  # whatever the recorded addresses point into
         self._max_rows = max_rows
         self._spare: defaultdict[int, list[Tensor]] = defaultdict(list)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from kvferry.kernels.cpu.emit import F16, F32, I8, I16, I32, Pointer, Type, Value
-from kvferry.kernels.operands import Activation
+from kvferry.kernels.operands import Activation, Clamp
 
 ROUNDER = 1.5 * 2**23  # adding this rounds a float to a whole number, which lands in the low bits
 LN2_HIGH = 0.693359375  # few enough bits that its product with an exponent is exact
@@ -57,6 +57,26 @@ def log(x: Value) -> Value:
 def soft_cap(x: Value, cap: Value) -> Value:
     """cap * tanh(x / cap)"""
     return cap - (cap * 2.0) / (exp(x * (2.0 / cap)) + 1.0)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1.0 / (exp(x * -1.0) + 1.0)
+
+
+def softplus(x: Value) -> Value:
+    """log(1 + exp(x)), by a series that stays precise where the result is tiny."""
+    small = exp(x.code.intrinsic("fabs", x) * -1.0)
+    ratio = small / (small + 2.0)
+    return x.code.fma(ratio, polynomial(ratio * ratio, [2 / odd for odd in range(1, 16, 2)]), x.code.max(x, 0.0))
+
+
+def gated(gate: Value, up: Value, activation: Activation | Clamp | None) -> Value:
+    code = gate.code
+    if not isinstance(activation, Clamp):
+        return (activate(gate, activation) if activation else gate) * up
+    limit = code.value(float(activation.limit))
+    gate, up = code.min(limit, gate), code.max(limit * -1.0, code.min(limit, up))  # in this order, NaN stays NaN
+    return gate * sigmoid(gate * float(activation.alpha)) * (up + 1.0)
 
 
 def activate(x: Value, activation: Activation) -> Value:
@@ -118,3 +138,8 @@ def total(values: Pointer, count: Value | int, about: Value | None = None) -> Va
             term = (term - about) * (term - about)
         sums.value += term if mask is None else code.select(mask, term, 0.0)
     return sums.value.fold(Value.__add__)
+
+
+def inverse_rms(values: Pointer, count: Value, mean: Value, eps: Value) -> Value:
+    variance = total(values, count, about=mean) / count.sitofp(F32)
+    return 1.0 / values.code.intrinsic("sqrt", variance + eps)

@@ -54,6 +54,10 @@ class ThreadPool:
         os.close(reader)
         self.close = weakref.finalize(self, os.close, writer)  # helpers leave at the pipe's end
 
+    def counter(self, field: str) -> int:
+        """The address of a field of the running step."""
+        return self._address + 8 * (Slot.STEP + Step._fields.index(field))
+
     def run(self, program: Program, step: Step[int]) -> None:
         if not self.close.alive:
             raise RuntimeError("This engine has been closed.")
@@ -83,7 +87,7 @@ def _work(code: Code, state: Pointer) -> None:
     with code.loop(0, state[Slot.OPERATIONS]) as operation:
         record = state[Slot.RECORDS] + operation * (8 * OPERATION_WORDS)
         header = read_record(record, Header[Value])
-        items = (state[header.counter + Slot.STEP] + header.per_item - 1) // header.per_item * header.repeats
+        items = (header.counter.as_pointer(I64)[0] + header.per_item - 1) // header.per_item * header.repeats
         counters = state[Slot.COUNTERS].as_pointer(I64) + operation
         finished = code.variable(0)
         with code.loop(0, threads) as turn:

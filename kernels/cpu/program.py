@@ -20,6 +20,7 @@ Argument = Tensor | int | float | None  # each becomes 64 bits: an address, a nu
 
 OPERATION_WORDS = 32
 ROWS_PER_ITEM = 4  # of an operation that goes row by row
+ALL_ROWS = 1 << 40  # of one that is a single item
 
 
 class Step(NamedTuple, Generic[T]):
@@ -34,13 +35,17 @@ class Step(NamedTuple, Generic[T]):
     tables: T
     sequences: T
     table_width: T
+    # Only for a batch with recurrent state.
+    sequence_starts: T
+    state_sources: T
+    state_targets: T
 
 
 class Header(NamedTuple, Generic[T]):
-    """The start of an operation's record. It has ceil(step[counter] / per_item) * repeats items."""
+    """The start of an operation's record. It has ceil(count / per_item) * repeats items."""
 
     function: T
-    counter: T
+    counter: T  # the address of its count: a field of the step, or a word that one earlier operation writes
     per_item: T
     repeats: T
 
@@ -49,6 +54,7 @@ class Program:
     def __init__(self, operations: Sequence[list[int]], threads: int, keep: object = None) -> None:
         self._keep = keep  # the memory that the operations point into
         self.operations, self.records = len(operations), array("q")
+        self.counted = {words[Header._fields.index("counter")] for words in operations}
         for words in operations:
             self.records.extend(words + [0] * (OPERATION_WORDS - len(words)))
         # For each operation: the items taken from each thread's share, then those done. Padded against false sharing.
@@ -81,6 +87,7 @@ class OperationCode(Code):
         super().__init__(module, target, "run", 3)
         self.record, step, self.item = self.arguments
         self.step = read_record(step, Step[Value])
+        self.count = read_record(self.record - 8 * len(Header._fields), Header[Value]).counter.as_pointer(I64)[0]
 
     def read(self, kind: type[Record]) -> Record:
         """The operation's next arguments."""
@@ -91,5 +98,5 @@ class OperationCode(Code):
 
 def item_rows(code: OperationCode) -> Iterator[Value]:
     first = code.item * ROWS_PER_ITEM
-    with code.loop(first, code.min(first + ROWS_PER_ITEM, code.step.rows)) as row:
+    with code.loop(first, code.min(first + ROWS_PER_ITEM, code.count)) as row:
         yield row

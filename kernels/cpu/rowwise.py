@@ -1,6 +1,6 @@
-"""The small operations: norm, and the fused head norm, rotation and cache write."""
+"""The small operations: norm, the elementwise product, and the fused head norm, rotation and cache write."""
 
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple
 
 import torch
 
@@ -22,12 +22,27 @@ class NormArguments(NamedTuple, Generic[T]):
     accumulate: T
 
 
+class MultiplyArguments(NamedTuple, Generic[T]):
+    x: T
+    y: T
+    width: T
+    by: T
+    accumulate: T
+
+
 class RotateArguments(NamedTuple, Generic[T]):
+    """The norms of the queries, the keys and the values follow."""
+
     qkv: T
+    width: T
     queries: T
     rotary: T
-    query_norm: T
-    key_norm: T
+    pairs: T  # of channels that turn
+    shared_kv: T
+
+
+class HeadNorm(NamedTuple, Generic[T]):
+    weight: T
     eps: T
 
 
@@ -39,7 +54,7 @@ def norm(module: Any, target: Target) -> None:
         mean = code.variable(0.0)
         with code.when(given.centered.differs(0)):
             mean.value = numerics.total(x, given.width) / given.width.sitofp(F32)
-        factor = _inverse_rms(x, given.width, mean.value, given.eps)
+        factor = numerics.inverse_rms(x, given.width, mean.value, given.eps.as_float())
         for at, mask in code.vectors(given.width):
             weight = (given.weight.as_pointer(F32) + at).load(mask)
             result = code.variable(((x + at).load(mask) - mean.value) * factor * weight)
@@ -51,42 +66,61 @@ def norm(module: Any, target: Target) -> None:
     code.finish()
 
 
-def _inverse_rms(x: Pointer, width: Value, mean: Value, eps: Value) -> Value:
-    variance = numerics.total(x, width, about=mean) / width.sitofp(F32)
-    return 1.0 / x.code.intrinsic("sqrt", variance + eps.as_float())
+def multiply(module: Any, target: Target, by: Literal["number", "column", "rows"], sigmoid: bool) -> None:
+    code = OperationCode(module, target)
+    given = code.read(MultiplyArguments[Value])
+    for row in item_rows(code):
+        x, y = (address.as_pointer(F32) + row * given.width for address in (given.x, given.y))
+        for at, mask in code.vectors(given.width):
+            if by == "rows":
+                factor = (given.by.as_pointer(F32) + (row * given.width + at)).load(mask)
+            else:
+                factor = given.by.as_pointer(F32)[row] if by == "column" else given.by.as_float()
+            result = code.variable((x + at).load(mask) * (numerics.sigmoid(factor) if sigmoid else factor))
+            with code.when(given.accumulate.differs(0)):
+                result.value += (y + at).load(mask)
+            (y + at).store(result.value, mask)
+    code.finish()
 
 
 def rotate_and_cache(module: Any, target: Target, dim: int, dtype: torch.dtype) -> None:
     code = OperationCode(module, target)
     span = Span(code, dim, dtype)
     given = code.read(RotateArguments[Value])
+    query_norm, key_norm, value_norm = (code.read(HeadNorm[Value]) for _ in range(3))
     kv_heads, group = span.layer.kv_heads, span.layer.heads_per_kv
     heads = kv_heads * group
-    key = code.stack(F32, dim)
+    key, value = (code.stack(F32, dim) for _ in range(2))
     with code.loop(span.first_row, span.end_row) as row:
         position = span.positions[row]
-        qkv = given.qkv.as_pointer(F32) + row * (heads + kv_heads * 2) * dim
+        qkv = given.qkv.as_pointer(F32) + row * given.width
         with code.loop(span.kv_head * group, (span.kv_head + 1) * group) as head:
             query = given.queries.as_pointer(F32) + (row * heads + head) * dim
-            _prepare_head(given, qkv + head * dim, query, given.query_norm, position, dim)
-        _prepare_head(given, qkv + (heads + span.kv_head) * dim, key, given.key_norm, position, dim)
-        span.write(position, key, qkv + (heads + kv_heads + span.kv_head) * dim)
+            _norm_head(qkv + head * dim, query, query_norm, dim)
+            _rotate(query, given, position)
+        with code.when(given.shared_kv.equals(0)):
+            _norm_head(qkv + (heads + span.kv_head) * dim, key, key_norm, dim)
+            _rotate(key, given, position)
+            _norm_head(qkv + (heads + kv_heads + span.kv_head) * dim, value, value_norm, dim)
+            span.write(position, key, value)
     code.finish()
 
 
-def _prepare_head(
-    given: RotateArguments[Value], x: Pointer, y: Pointer, weight: Value, position: Value, dim: int
-) -> None:
-    code, half = x.code, dim // 2
+def _norm_head(x: Pointer, y: Pointer, norm: HeadNorm[Value], dim: int) -> None:
+    """Without a weight, it only copies."""
+    code = x.code
     for at, mask in code.vectors(dim):
         (y + at).store((x + at).load(mask), mask)
-    with code.when(weight.differs(0)):
-        factor = _inverse_rms(y, code.value(dim), code.value(0.0), given.eps)
+    with code.when(norm.weight.differs(0)):
+        factor = numerics.inverse_rms(y, code.value(dim), code.value(0.0), norm.eps.as_float())
         for at, mask in code.vectors(dim):
-            (y + at).store((y + at).load(mask) * factor * (weight.as_pointer(F32) + at).load(mask), mask)
-    with code.when(given.rotary.differs(0)):
-        angles = given.rotary.as_pointer(F32) + position * dim
-        for at, mask in code.vectors(half):
-            cos, sin, low, high = ((start + at).load(mask) for start in (angles, angles + half, y, y + half))
-            (y + at).store(low * cos - high * sin, mask)
-            (y + half + at).store(high * cos + low * sin, mask)
+            (y + at).store((y + at).load(mask) * factor * (norm.weight.as_pointer(F32) + at).load(mask), mask)
+
+
+def _rotate(head: Pointer, given: RotateArguments[Value], position: Value) -> None:
+    pairs = given.pairs
+    angles = given.rotary.as_pointer(F32) + position * pairs * 2
+    for at, mask in head.code.vectors(pairs):
+        cos, sin, low, high = ((start + at).load(mask) for start in (angles, angles + pairs, head, head + pairs))
+        (head + at).store(low * cos - high * sin, mask)
+        (head + pairs + at).store(high * cos + low * sin, mask)

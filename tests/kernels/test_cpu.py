@@ -12,21 +12,12 @@ from kvferry.kernels.cpu.products.float_product import float_product
 from kvferry.kernels.cpu.products.integer_matrix import Coding
 from kvferry.kernels.cpu.products.integer_product import integer_product, round_inputs
 from kvferry.kernels.cpu.store import CpuStore
-from kvferry.kernels.cpu.target import Target, host
+from kvferry.kernels.cpu.target import host
 from kvferry.kernels.reference.backend import ReferenceBackend
+from support.processors import TARGETS
 
 CHECKS = CACHE_CHECKS | COMPUTE_CHECKS | QUANTIZING_CHECKS
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-X86 = "x86_64-unknown-linux-gnu"
-TARGETS = {
-    "sse2": Target(X86, "x86-64", "+sse2"),
-    "avx2": Target(X86, "haswell", "+avx2,+fma,+f16c"),
-    "avxvnni": Target(X86, "haswell", "+avx2,+fma,+f16c,+avxvnni"),
-    "avx512bw": Target(X86, "skylake-avx512", "+avx2,+fma,+f16c,+avx512bw"),
-    "avx512vnni": Target(X86, "cascadelake", "+avx2,+fma,+f16c,+avx512bw,+avx512vnni"),
-    "dotprod": Target("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod"),
-    "neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
-}
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from kvferry.kernels.cpu.products.product import Product
 from kvferry.kernels.cpu.program import OperationCode
 from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.cpu.tiles import TILE_ROWS, Tile, row_tiles
-from kvferry.kernels.operands import Activation
+from kvferry.kernels.operands import Activation, Clamp
 
 INPUT_BLOCK_BYTES = 256 << 10  # of activations: they stay in the second-level cache while the weights stream by
 UNROLL = 4
@@ -28,13 +28,21 @@ def block_rows(inputs: int) -> int:
     return min(16, max(6, INPUT_BLOCK_BYTES // (4 * inputs * TILE_ROWS))) * TILE_ROWS
 
 
-def float_product(module: Any, target: Target, dtype: torch.dtype, activation: Activation | None, gated: bool) -> None:
+def float_product(
+    module: Any,
+    target: Target,
+    dtype: torch.dtype,
+    activation: Activation | Clamp | None,
+    gated: bool,
+    routed: bool = False,
+) -> None:
     _tile_function(module, target, dtype)
     code = OperationCode(module, target)
-    work = _FloatProduct(code, dtype, activation, gated)
-    with code.when(code.step.rows.equals(1) & (work.first_panel % STREAMS).equals(0)):
+    work = _FloatProduct(code, dtype, activation, gated, routed)
+    rows = work.end - work.first
+    with code.when(rows.equals(1) & (work.first_panel % STREAMS).equals(0)):
         work.one_row()
-    with code.when(code.step.rows > 1):
+    with code.when(rows > 1):
         work.many_rows()
     code.finish()
 
@@ -102,8 +110,10 @@ def _multiply(
 
 
 class _FloatProduct(Product):
-    def __init__(self, code: OperationCode, dtype: torch.dtype, activation: Activation | None, gated: bool) -> None:
-        super().__init__(code, activation, gated)
+    def __init__(
+        self, code: OperationCode, dtype: torch.dtype, activation: Activation | Clamp | None, gated: bool, routed: bool
+    ) -> None:
+        super().__init__(code, activation, gated, routed)
         self.dtype, self.first_panel = dtype, self.item * PANELS_PER_ITEM
         self.width = 2 * code.lanes  # of a panel
         self.sums = code.stack(F32, TILE_ROWS * PANELS_PER_ITEM * self.width)
@@ -112,12 +122,12 @@ class _FloatProduct(Product):
         """Memory is the limit: read all the streams at once, for the next item too, and let the processor prefetch."""
         tile = Tile(self.code, 1, 2 * STREAMS)
         panels = [self._panel(self.first_panel + offset) for offset in range(STREAMS)]
-        _multiply(tile, self._row(0), self.given.inputs, panels, self.dtype)
+        _multiply(tile, self._row(self.first), self.given.inputs, panels, self.dtype)
         tile.store(self.sums, 0)
-        self.finish(self.sums, self.code.value(0), 2 * self.first_panel, 2 * STREAMS)
+        self.finish(self.sums, self.first, 2 * self.first_panel, 2 * STREAMS)
 
     def many_rows(self) -> None:
-        code, given, (first, end) = self.code, self.given, self.own_rows()
+        code, given, first, end = self.code, self.given, self.first, self.end
         own_tiles = (end - first + TILE_ROWS - 1) // TILE_ROWS
         weights = [self._panel(self.first_panel + offset).address for offset in range(2 * PANELS_PER_ITEM)]
         fetched = code.variable(0)

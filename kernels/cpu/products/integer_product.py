@@ -10,14 +10,14 @@ from typing import Any, Generic, NamedTuple
 import torch
 
 from kvferry.kernels.cpu import numerics
-from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I16, I32, VOID, Code, Pointer, Value, Variable
+from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I16, I32, I64, VOID, Code, Pointer, Value, Variable
 from kvferry.kernels.cpu.products.integer_matrix import EXPONENT, HALVES, LONGEST_WIDE_GROUP, STREAMS, Coding
 from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM
 from kvferry.kernels.cpu.products.product import Product
 from kvferry.kernels.cpu.program import OperationCode, T, item_rows
 from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.cpu.tiles import TILE_ROWS, Tile, row_tiles
-from kvferry.kernels.operands import Activation
+from kvferry.kernels.operands import Activation, Clamp
 from kvferry.kernels.quantization import SMALLEST_SCALE
 
 BLOCK_ROWS = 48  # their sums stay in the first-level cache, beside one group's weights
@@ -42,23 +42,26 @@ def record_words(coding: Coding) -> int:
     return coding.operand_words + 2
 
 
-def round_inputs(module: Any, target: Target, coding: Coding) -> None:
+def round_inputs(module: Any, target: Target, coding: Coding, top_k: int = 0) -> None:
+    """With `top_k`, each row goes to that many places, which one more argument lists."""
     code = OperationCode(module, target)
     given = code.read(RoundArguments[Value])
+    places = code.record.as_pointer(I64)[0].as_pointer(I32)
     padded, whole = code.stack(F32, coding.group), given.inputs // coding.group
 
     def round_group(x: Pointer, row: Value, group: Value) -> None:
-        y = given.y.as_pointer(F32) + (group * code.step.rows + row) * record_words(coding)
         values = [(x + at).load() for at in range(0, coding.group, code.lanes)]
         scale = _scale_for(values, coding)
         inverse, operand = 1.0 / scale, I8 if coding.operand_bits == 8 else I16
         raised = [code.fma(each, inverse, numerics.ROUNDER) for each in values]
-        for index, each in enumerate(raised):
-            (y.of(operand) + index * code.lanes).store(each.bitcast(I32).trunc(operand))
-        y[coding.operand_words] = scale
-        if coding.offset or coding.has_lows:
-            total = reduce(Value.__add__, (each - numerics.ROUNDER for each in raised)).fold(Value.__add__)
-            y[coding.operand_words + 1] = total * scale * float(-coding.offset or 1)
+        total = reduce(Value.__add__, (each - numerics.ROUNDER for each in raised)).fold(Value.__add__)
+        for place in [places[row * top_k + choice] for choice in range(top_k)] or [row]:
+            y = given.y.as_pointer(F32) + (group * code.count * (top_k or 1) + place) * record_words(coding)
+            for index, each in enumerate(raised):
+                (y.of(operand) + index * code.lanes).store(each.bitcast(I32).trunc(operand))
+            y[coding.operand_words] = scale
+            if coding.offset or coding.has_lows:
+                y[coding.operand_words + 1] = total * scale * float(-coding.offset or 1)
 
     for row in item_rows(code):
         x = given.x.as_pointer(F32) + row * given.inputs
@@ -86,13 +89,20 @@ def _scale_for(values: list[Value], coding: Coding) -> Value:
     return ((code.max(by_length, least) * 2.0).bitcast(I32) & EXPONENT).bitcast(F32)
 
 
-def integer_product(module: Any, target: Target, coding: Coding, activation: Activation | None, gated: bool) -> None:
+def integer_product(
+    module: Any,
+    target: Target,
+    coding: Coding,
+    activation: Activation | Clamp | None,
+    gated: bool,
+    routed: bool = False,
+) -> None:
     _sums_function(module, target, coding)
     code = OperationCode(module, target)
-    product, width = Product(code, activation, gated), VECTORS_PER_ITEM * code.lanes
+    product, width = Product(code, activation, gated, routed), VECTORS_PER_ITEM * code.lanes
     given = product.given
     weights = code.read(WeightArguments[Value])
-    (first, end), sums = product.own_rows(), code.stack(F32, BLOCK_ROWS * width)
+    first, end, sums = product.first, product.end, code.stack(F32, BLOCK_ROWS * width)
     with code.loop(0, (end - first) * width, code.lanes) as at:
         (sums + at).store(code.spread(0.0))
     before = product.item * weights.groups
@@ -100,10 +110,10 @@ def integer_product(module: Any, target: Target, coding: Coding, activation: Act
         end - first,
         weights.groups,
         given.x + first * (4 * record_words(coding)),
-        code.step.rows * record_words(coding),
+        product.rows * record_words(coding),
         given.weights + before * (4 * coding.words // HALVES * code.lanes),
         weights.stream_words,
-        weights.factors + before * (2 * (1 + coding.has_lows) * width),
+        product.own(weights.factors) + before * (2 * (1 + coding.has_lows) * width),
         sums.address,
     )
     code.call("sums", VOID, *(each.ir for each in arguments))

@@ -3,10 +3,10 @@
 from typing import Generic, NamedTuple
 
 from kvferry.kernels.cpu import numerics
-from kvferry.kernels.cpu.emit import F32, Pointer, Value
+from kvferry.kernels.cpu.emit import F32, I32, I64, Pointer, Value
 from kvferry.kernels.cpu.program import OperationCode, T
 from kvferry.kernels.cpu.tiles import TILE_ROWS
-from kvferry.kernels.operands import Activation
+from kvferry.kernels.operands import Activation, Clamp
 
 
 class ProductArguments(NamedTuple, Generic[T]):
@@ -22,23 +22,47 @@ class ProductArguments(NamedTuple, Generic[T]):
     block_rows: T
     soft_cap: T
     accumulate: T
+    # Only if it is routed.
+    blocks: T
+    pairs: T  # the address of the number of rows
+
+
+class Block(NamedTuple):
+    """Some rows that go through one matrix together."""
+
+    expert: Value
+    first: Value
+    end: Value
+
+
+def block_edges(rows: Value, block_rows: Value, block: Value) -> tuple[Value, Value]:
+    """Blocks are of even size: a last one of a few rows would read all the weights for little work."""
+    blocks, tiles = ((rows + size - 1) // size for size in (block_rows, TILE_ROWS))
+    first, end = (rows.code.min(tiles * edge // blocks * TILE_ROWS, rows) for edge in (block, block + 1))
+    return first, end
 
 
 class Product:
-    """An item is four vectors of outputs, for one block of rows."""
+    """An item is four vectors of outputs, for one block of rows.
 
-    def __init__(self, code: OperationCode, activation: Activation | None, gated: bool) -> None:
-        self.code, self.activation, self.gated = code, activation, gated
-        self.given = code.read(ProductArguments[Value])
-        self.item = code.item % self.given.items
+    If it is `routed`, each block has a matrix of its own, and each address of weights is that of a table of them.
+    """
 
-    def own_rows(self) -> tuple[Value, Value]:
-        """Blocks are of even size: a last one of a few rows would read all the weights for little work."""
-        code, rows = self.code, self.code.step.rows
-        blocks, tiles = ((rows + size - 1) // size for size in (self.given.block_rows, TILE_ROWS))
-        block = code.item // self.given.items
-        first, end = (code.min(tiles * edge // blocks * TILE_ROWS, rows) for edge in (block, block + 1))
-        return first, end
+    def __init__(self, code: OperationCode, activation: Activation | Clamp | None, gated: bool, routed: bool) -> None:
+        self.code, self.activation, self.gated, self.routed = code, activation, gated, routed
+        given = code.read(ProductArguments[Value])
+        self.item, block = code.item % given.items, code.item // given.items
+        if routed:
+            record = given.blocks.as_pointer(I32) + block * len(Block._fields)
+            self.expert, self.first, self.end = (record[index] for index in range(len(Block._fields)))
+            self.rows = given.pairs.as_pointer(I64)[0]
+        else:
+            self.rows = code.step.rows
+            self.first, self.end = block_edges(self.rows, given.block_rows, block)
+        self.given = given._replace(weights=self.own(given.weights), bias=self.own(given.bias))
+
+    def own(self, address: Value) -> Value:
+        return address.as_pointer(I64)[self.expert] if self.routed else address
 
     def finish(self, sums: Pointer, row: Value, first_vector: Value, vectors: int) -> None:
         """Bias, activation, soft cap and residual."""
@@ -53,9 +77,11 @@ class Product:
         y = given.y.as_pointer(F32) + (row * given.outputs + column)
         for at, mask in code.vectors(code.max(code.min(given.outputs - column, width // parts), 0)):
             value = (sums + at * parts).load()
-            if self.activation:
+            if self.gated:
+                value = numerics.gated(value, (sums + (at * 2 + code.lanes)).load(), self.activation)
+            elif isinstance(self.activation, str):
                 value = numerics.activate(value, self.activation)
-            result = code.variable(value * (sums + (at * 2 + code.lanes)).load() if self.gated else value)
+            result = code.variable(value)
             with code.when(given.soft_cap.differs(0)):
                 result.value = numerics.soft_cap(result.value, given.soft_cap.as_float())
             with code.when(given.accumulate.differs(0)):
