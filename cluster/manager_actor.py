@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,10 +14,11 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import ActorDiedError, RayTaskError
 
-from kvferry.engine.cache.manager import CacheManager, Tier, Transfers
+from kvferry.engine.cache.manager import CacheManager, Transfers
 from kvferry.engine.cache.messages import Grant, Report
 from kvferry.engine.cache.pool import Name
 from kvferry.engine.cache.tables import BlockCounts
+from kvferry.engine.cache.transfers import Tier
 
 NAMESPACE = "kvferry"
 HEAD_NODE = {"node:__internal_head__": 0.001}  # as Serve's controller: an actor elsewhere would keep its node up
@@ -33,6 +34,7 @@ class ManagerView(NamedTuple):
     blocks: dict[str, BlockCounts]  # by replica
     swapped: dict[str, tuple[int, int]]  # by replica: sequences, and their blocks
     tiers: dict[str, dict[str, int]]  # by node: units, host_bytes and disk_bytes
+    slots: Mapping[str, BlockCounts] = {}  # of recurrent state, by replica
 
 
 class ManagerActor:
@@ -90,6 +92,7 @@ class ManagerActor:
             tiers={
                 node: {"units": len(tier.names)} | self._tier_sizes[node] for node, tier in self._manager.tiers.items()
             },
+            slots={name: each.slot_counts() for name, each in tables.items() if each.has_state},
         )
 
 

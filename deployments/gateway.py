@@ -113,6 +113,7 @@ class Gateway:
                 "swapped": view.swapped.get(name, (0, 0))[0],
                 "swap_blocks": view.swapped.get(name, (0, 0))[1],
                 "blocks": view.blocks[name]._asdict() if name in view.blocks else None,
+                "state_slots": view.slots[name]._asdict() if name in view.slots else None,
             }
             for name, replica in self.directory.replicas.items()
         ]

@@ -1,9 +1,11 @@
 """The engine: a scheduler, the executor that runs its steps, and its line to the cache manager."""
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
+from kvferry.engine.cache.keys import STATE
 from kvferry.engine.cache.manager import CacheManager
 from kvferry.engine.cache.messages import Fetch, Grant, Handoff, Home, Report, Wanted
 from kvferry.engine.errors import ConfigError
@@ -16,7 +18,9 @@ from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.request import TokenEvent
 from kvferry.engine.scheduler import Scheduler, Step
-from kvferry.kernels.portable import Unit
+from kvferry.kernels.portable import AnyUnit
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Link:
 
     send: Callable[[Report], "Future[Grant | None]"]  # None if no answer will come
     fetch: Callable[[Fetch], None]  # ends in a call of `Scheduler.deliver`, whether it works or not
-    spill: Callable[[list[Unit]], None]
+    spill: Callable[[list[AnyUnit]], None]
     address: str = ""
     node: str = ""
 
@@ -72,9 +76,14 @@ class Engine:
             self._answer = self.link.send(report)
             self._receive()
 
-    def export_pinned(self, epoch: int, wanted: list[Wanted]) -> list[Unit]:
+    def export_pinned(self, epoch: int, wanted: list[Wanted]) -> list[AnyUnit]:
         """Export blocks that the manager has pinned for another replica. Nothing if the pins are void."""
         return self.codec.export(wanted) if epoch == self.scheduler.lease.epoch else []
+
+    def catch_up(self, request_id: str) -> list[TokenEvent]:
+        """Commit the step in flight if it has moved the request's recurrent state on. Call it before `hand_off`."""
+        is_ahead = any(each.planned > each.computed for each in self.scheduler.sequences(request_id))
+        return self._advance(None) if is_ahead and self.scheduler.lease.slots else []
 
     def hand_off(self, request_id: str) -> dict[int, Handoff]:
         """End a request here, and keep its KV for the replica where it goes on."""
@@ -110,7 +119,9 @@ class Engine:
         grant, self._answer = self._answer.result(), None
         if self.scheduler.receive(grant) and grant:
             if grant.spills:
-                self.scheduler.counters.spilled_blocks += len({each.block for each in grant.spills})
+                counters = self.scheduler.counters
+                counters.spilled_blocks += len({each.block for each in grant.spills if each.group != STATE})
+                counters.spilled_states += sum(each.group == STATE for each in grant.spills)
                 self.link.spill(self.codec.export(grant.spills))
             for fetch in grant.fetches:
                 self.link.fetch(fetch)
@@ -128,15 +139,18 @@ def start_engine(resolved: ResolvedConfig, executor: Executor, link: Link, name:
     resolved = replace(resolved, settings=settings, dtype=traits.dtype, kv_dtype=traits.kv_dtype)
     layout, max_model_len = size_cache(resolved, min(executor.call(Runner.kv_memory)))
     executor.call(Runner.allocate, layout, max_model_len)
-    shape = resolved.kv_shape(Shard())
-    lease = Lease(name, layout, Home(link.address, link.node, shape.block_bytes // layout.units_per_block))
+    stores, state = resolved.kv_shapes(Shard()), resolved.state_shape(Shard())
+    shapes = [stores[resolved.groups.store_of(group)] for group in range(len(layout.groups))]
+    unit_bytes = max(shape.block_bytes for shape in shapes) // layout.units_per_block
+    home = Home(link.address, link.node, unit_bytes, state.slot_bytes if state else 0, identity)
     keys_from = identity if settings.enable_prefix_caching else None
-    scheduler = Scheduler(lease, settings.max_num_seqs, keys_from, settings.speculative_tokens)
+    scheduler = Scheduler(Lease(name, layout, home), settings.max_num_seqs, keys_from, settings.speculative_tokens)
     if settings.speculative_config:
         scheduler.lookup = settings.speculative_config.lookup
-    codec = KVCodec(
-        executor, layout, shape, [shard.kv_heads(shape.kv_heads).own for shard in resolved.shards], identity
-    )
+    if scheduler.max_num_seqs < settings.max_num_seqs:
+        message = "The cache's %d slots of recurrent state let %d sequences run at once. For more, raise %s."
+        logger.info(message, layout.num_slots, scheduler.max_num_seqs, "num_state_slots or kv_cache_size")
+    codec = KVCodec(executor, layout, shapes, state.portable if state else None, identity)
     engine = Engine(scheduler, executor, link, codec, max_model_len)
     engine.overlaps = traits.overlaps and not settings.speculative_tokens  # a draft needs the last step's token
     return engine

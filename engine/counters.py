@@ -19,5 +19,9 @@ class Counters:
     swapped_in_blocks: Annotated[int, "Blocks moved back from swap space."] = 0
     transferred_blocks: Annotated[int, "Blocks brought in from another replica or a tier."] = 0
     spilled_blocks: Annotated[int, "Blocks evicted to a tier."] = 0
+    copied_states: Annotated[int, "Recurrent states copied from a snapshot, or for another choice."] = 0
+    swapped_states: Annotated[int, "Recurrent states moved to swap space."] = 0
+    transferred_states: Annotated[int, "Recurrent states brought in from another replica or a tier."] = 0
+    spilled_states: Annotated[int, "Snapshots evicted to a tier."] = 0
     migrations: Annotated[int, "Requests taken over from a live replica."] = 0
     resumes: Annotated[int, "Requests taken over after a crash."] = 0

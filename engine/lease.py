@@ -1,12 +1,14 @@
-"""A replica's side of the cache: the blocks leased to it, and what it has yet to tell the manager."""
+"""A replica's side of the cache: the blocks and slots leased to it, and what it has yet to tell the manager."""
 
 from array import array
 from collections.abc import Iterable
 
 from kvferry.engine.cache.changes import Advanced, Change, Drew, Fetched, Filled, Forked, HandedOff, Preempted, Released
+from kvferry.engine.cache.keys import STATE
 from kvferry.engine.cache.layout import HOLE, CacheLayout
-from kvferry.engine.cache.messages import Admission, Ask, Copy, Grant, Handoff, Home, Report, Snapshot
+from kvferry.engine.cache.messages import Admission, Ask, Copy, Extent, Grant, Handoff, Home, Report, Snapshot
 from kvferry.engine.sequence import BlockTables, Sequence, Status
+from kvferry.engine.slot_lease import SlotLease
 
 LOOKAHEAD = 32  # tokens that each sequence can generate without hearing from the manager
 PATIENCE = 16  # steps that a change may wait for a report with a better reason
@@ -19,6 +21,7 @@ class Lease:
         self.seconds_per_token = 0.0
         self.leaving = False
         self.spare: list[int] = []
+        self.slots = SlotLease(layout, self._announce) if layout.num_slots else None
         self.copies: list[Copy] = []  # for the next step
         self.granted = 0  # the last grant that ordered copies
         self.in_flight = False
@@ -29,10 +32,10 @@ class Lease:
         self._steps = 0  # since the last report
         # Asking again is pointless until something is freed or, for a deferred ask, filled.
         self._freed = self._filled = False
-        self._short = self._exhausted = self._deferred = False  # from the last grant
+        self._short = self._short_of_slots = self._exhausted = self._deferred = False  # from the last grant
         self._urgent = False  # another replica waits for the next report
         self._refused: set[int] = set()
-        self._wanted = 0
+        self._wanted = self._wanted_slots = 0
 
     @property
     def exhausted(self) -> bool:
@@ -48,10 +51,15 @@ class Lease:
         received, sequence.received, sequence.handoff = sequence.received, None, None
         if received and admission.imports:
             for group, place in admission.imports:
-                self.copies.append(Copy("import", 0, admission.tables[group][place], received.blocks[group, place]))
+                block = admission.tables[group][place]
+                self.copies.append(Copy("import", 0, block, received.blocks[group, place], group))
             firsts = (self.layout.units(group, 0, received.end).start for group in groups)
             tables.whole_from = tuple(-(-first // self.layout.units_per_block) for first in firsts)
         tables.whole_from = tables.whole_from or tuple(0 for _ in groups)
+        if self.slots:
+            self.slots.settle(sequence, admission)
+        if received and admission.imports_state:
+            self.copies.append(Copy("import", 0, admission.slot, received.state, STATE))
 
     def extend(self, sequence: Sequence, tokens: int) -> int:
         """Make room for the sequence's first `tokens` tokens, or as many as the lease allows. Returns how many."""
@@ -61,7 +69,7 @@ class Lease:
                 return 0
             for group, table in enumerate(tables):
                 shared = table.pop()
-                self.copies.append(Copy("copy", shared, self._draw(sequence, group)))
+                self.copies.append(Copy("copy", shared, self._draw(sequence, group), group=group))
             sequence.tables.shares_last = False
         while (blocks := min(map(len, tables))) * size < tokens:
             short = [group for group, table in enumerate(tables) if len(table) == blocks]
@@ -87,25 +95,41 @@ class Lease:
                 table[place], dropped = HOLE, True
         if dropped:
             self._let_go(Advanced(sequence.id, computed))
+        if self.slots:
+            self.slots.advance(sequence)
 
-    def fork(self, parent: Sequence, child: Sequence) -> None:
+    def fork(self, parent: Sequence, child: Sequence) -> bool:
+        """False if there is no slot for the child's recurrent state."""
+        if self.slots:
+            if not self.slots.spare:
+                return False
+            self.copies.append(self.slots.fork(parent, child))
         groups, partial = [table[:] for table in parent.tables.groups], parent.computed % self.layout.block_size != 0
         child.tables = BlockTables(groups, parent.tables.published, parent.tables.whole_from, shares_last=partial)
         child.computed = child.planned = parent.computed
         self._changes.append(Forked(parent.id, child.id))
+        return True
 
-    def preempt(self, sequence: Sequence) -> None:
-        self._let_go(Preempted(sequence.id, sequence.computed))
+    def preempt(self, sequence: Sequence, intact: bool = True) -> None:
+        """One whose state is not `intact` is never swapped out."""
+        slot = self.slots.detach(sequence) if self.slots else -1
+        self._let_go(Preempted(sequence.id, sequence.computed if intact else 0, slot))
 
     def hand_off(self, sequence: Sequence) -> Handoff | None:
-        """Keep its blocks for another replica, until `release`. None if the manager is out of touch."""
-        if self._manager_epoch is None:
+        """Keep its blocks for another replica, until `release`.
+
+        None if the manager is out of touch, or if a step in flight has taken its recurrent state too far.
+        """
+        if self._manager_epoch is None or (self.slots and sequence.planned != sequence.computed):
             return None
-        self._changes.append(HandedOff(sequence.id))
+        slot = self.slots.detach(sequence) if self.slots else -1
+        self._changes.append(HandedOff(sequence.id, slot))
         self._urgent = True
         return Handoff(self.replica, self.epoch, self._number + 1, sequence.id, sequence.computed)
 
     def release(self, sequence: Sequence) -> None:
+        if self.slots:
+            self.slots.release(sequence)
         self._let_go(Released(sequence.id))
 
     def fetched(self, sequence: Sequence, bytes_per_second: float) -> None:
@@ -124,6 +148,9 @@ class Lease:
         running = list(running)
         needed = sum(map(self._blocks_ahead, running))
         low = 0 < needed >= 2 * len(self.spare) and (self._freed or not self._short)
+        needed_slots = self.slots.needed(running + waiting) if self.slots else 0
+        if self.slots and needed_slots > len(self.slots.spare):
+            low = low or self._freed or not self._short_of_slots
         retry = self._freed or (self._deferred and (self._filled or self._steps >= PATIENCE))
         candidates = waiting if self._deferred else waiting[:1]  # only a deferred ask may be overtaken
         ask = any(retry or sequence.id not in self._refused for sequence in candidates)
@@ -136,10 +163,16 @@ class Lease:
             self.epoch += 1
             self._changes = []
             tables = {sequence.id: [list(table) for table in sequence.tables.groups] for sequence in running}
-            snapshot = Snapshot(self.layout, self.home, tables, list(self.spare))
+            slots = [slot for sequence in running for slot in sequence.state.held()]
+            slots += self.slots.spare if self.slots else []
+            snapshot = Snapshot(self.layout, self.home, tables, list(self.spare), slots)
             for sequence in running:
                 sequence.tables.published = 0
         returned, self.spare = self.spare[needed:], self.spare[:needed]
+        returned_slots: list[int] = []
+        if self.slots:
+            returned_slots, self.slots.spare = self.slots.spare[needed_slots:], self.slots.spare[:needed_slots]
+            self._wanted_slots = needed_slots - len(self.slots.spare)
         changes, self._changes = self._changes, []
         self._number += 1
         self._wanted, self._refused = needed - len(self.spare), {sequence.id for sequence in waiting}
@@ -158,6 +191,8 @@ class Lease:
             asks=[self._ask(sequence) for sequence in waiting],
             seconds_per_token=self.seconds_per_token,
             leaving=self.leaving,
+            returned_slots=returned_slots,
+            wanted_slots=self._wanted_slots,
         )
 
     def lose_touch(self) -> None:
@@ -170,6 +205,10 @@ class Lease:
             return False
         self.in_flight, self._manager_epoch = False, grant.manager_epoch
         self.spare += grant.leased
+        if self.slots:
+            self.slots.spare += grant.leased_slots
+            admitted = sum(1 + len(admission.snapshots) for admission in grant.admissions)
+            self._short_of_slots = len(grant.leased_slots) - admitted < self._wanted_slots
         self.copies += grant.copies
         if grant.copies:
             self.granted = grant.number
@@ -187,19 +226,25 @@ class Lease:
         self._changes.append(change)
         self._freed = True
 
+    def _announce(self, change: Change) -> None:
+        """A conversation's next turn may come to another replica at any moment."""
+        self._let_go(change)
+        self._urgent = True
+
     def _blocks_ahead(self, sequence: Sequence) -> int:
         reach = min(len(sequence.tokens), sequence.planned + 2 * self.layout.chunk) + LOOKAHEAD
         blocks = self.layout.blocks_for(min(reach, sequence.final_length))
         return sum(max(0, blocks - len(table)) + sequence.tables.shares_last for table in sequence.tables.groups)
 
     def _ask(self, sequence: Sequence) -> Ask:
-        has_run = sequence.generated or sequence.computed
+        has_run, received = sequence.generated or sequence.computed, sequence.received
         return Ask(
             sequence=sequence.id,
             tokens=len(sequence.tokens),
             keys=sequence.keys.between(sequence.tokens, 0, sequence.reusable) if sequence.keys else [],
             purpose="warm" if sequence.request.prefetch else "resume" if has_run else "new",
             may_fetch=sequence.status is Status.WAITING,
-            received=sequence.received and (sequence.received.start, sequence.received.end),
+            received=received and Extent(received.start, received.end, received.state is not None),
             handoff=sequence.handoff,
+            prompt=0 if sequence.request.prefetch else len(sequence.request.prompt),
         )

@@ -13,12 +13,20 @@ from kvferry.engine.params import SamplingParams
 from kvferry.engine.request import TokenLogprobs
 
 
+class ChunkState(NamedTuple):
+    """The slots of recurrent state that a chunk uses."""
+
+    source: int  # -1 at a sequence's start
+    targets: dict[int, int]  # for the state after this many of the sequence's tokens
+
+
 class Chunk(NamedTuple):
     """Consecutive tokens of one sequence. The batch's rows are all chunks' tokens, in order."""
 
     start: int
     token_ids: list[int]  # ~n stands for the token of the last step's nth sampling, which isn't known yet
     tables: list["array[int]"]
+    state: ChunkState | None = None
 
 
 class SamplingMetadata(NamedTuple):

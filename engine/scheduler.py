@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvferry.engine.cache.keys import KEY_TOKENS, PrefixKeys
+from kvferry.engine.cache.keys import KEY_TOKENS, STATE, PrefixKeys
 from kvferry.engine.cache.messages import Fetch, Grant, Handoff, ReceivedKV, Report
 from kvferry.engine.counters import Counters
 from kvferry.engine.lease import Lease
@@ -48,6 +48,8 @@ class Scheduler:
     def __init__(self, lease: Lease, max_num_seqs: int, identity: bytes | None, speculative_tokens: int = 0) -> None:
         """`identity` names the model in prefix keys. None turns prefix caching off."""
         self.lease, self.max_num_seqs, self.speculative_tokens = lease, max_num_seqs, speculative_tokens
+        if lease.slots:
+            lease.slots.drafts, self.max_num_seqs = speculative_tokens, min(max_num_seqs, lease.layout.most_running)
         self.counters = Counters()
         # Both in order of precedence, among requests of one priority.
         self.waiting: dict[int, Sequence] = {}
@@ -234,11 +236,14 @@ class Scheduler:
         return events
 
     def roll_back(self, step: Step) -> None:
-        """Forget a step that may have run in part. Running it again is harmless."""
+        """Forget a step that may have run in part. Running it again is harmless, except to recurrent state."""
         self.lease.copies[:0] = step.plan.copies
         for entry in step.entries:
             if entry.sequence.version == entry.version:
                 entry.sequence.planned = entry.start
+        if self.lease.slots:  # all of them: a fork's copy can't be repeated once its parent has moved on
+            for sequence in reversed(list(self.running.values())):
+                self._preempt(sequence, intact=False)
 
     def _new_sequence(self, request: Request, choice: int, tokens: list[int]) -> Sequence:
         keys = None if self._identity is None else PrefixKeys(self._identity, request.cache_salt)
@@ -280,7 +285,8 @@ class Scheduler:
         samplings, scores, pools = len(plan.samplings), len(plan.scores), len(plan.pools)
         tokens = sequence.tokens[start:end] if carried is None else [~carried]
         generated = sequence.generated + (carried is not None)
-        plan.chunks.append(Chunk(start, tokens, [table[:] for table in sequence.tables.groups]))
+        state = self.lease.slots.plan(sequence, start, end) if self.lease.slots else None
+        plan.chunks.append(Chunk(start, tokens, [table[:] for table in sequence.tables.groups], state))
         if sequence.scores is not None:
             for position in range(max(start, len(sequence.scores)), min(end, len(sequence.tokens) - 1)):
                 row = step.rows + position - start
@@ -297,9 +303,10 @@ class Scheduler:
 
     def _speculate(self, step: Step, rows: int, sharing: int) -> None:
         """Add drafts to the last entry. A wrong one leaves KV past the committed tokens, which is written over."""
-        entry = step.entries[-1]
+        entry, chunk, slots = step.entries[-1], step.plan.chunks[-1], self.lease.slots
         sequence, matcher = entry.sequence, None
         most = min(self.speculative_tokens, rows, sequence.max_tokens - sequence.generated - 1)
+        most = min(most, len(slots.spare)) if slots else most
         for token in sequence.proposer.propose(sequence.tokens, most, sharing):
             if sequence.matcher:
                 matcher = matcher or sequence.matcher.copy()
@@ -308,13 +315,15 @@ class Scheduler:
             if (matcher and matcher.is_over) or self.lease.extend(sequence, end) < end:
                 break
             entry.drafts.append(token)
+            if slots and chunk.state:
+                slots.add_draft(sequence, chunk.state, end)
             step.plan.samplings.append(
                 _sampling(step.rows, sequence, sequence.generated + len(entry.drafts), matcher, entry.drafts)
             )
             step.rows += 1
         if entry.drafts:
-            tokens = step.plan.chunks[-1].token_ids + entry.drafts
-            step.plan.chunks[-1] = Chunk(entry.start, tokens, [table[:] for table in sequence.tables.groups])
+            tables = [table[:] for table in sequence.tables.groups]
+            step.plan.chunks[-1] = chunk._replace(token_ids=chunk.token_ids + entry.drafts, tables=tables)
             step.entries[-1] = entry._replace(samplings=slice(entry.samplings.start, len(step.plan.samplings)))
 
     def _count_right(self, drafts: list[int], samples: list[Sample]) -> int:
@@ -328,10 +337,11 @@ class Scheduler:
         children = [self._new_sequence(parent.request, choice, parent.tokens[:]) for choice in parent.followers]
         parent.followers = []
         for child in children:
-            child.cached_tokens, child.status = parent.cached_tokens, Status.ADMITTED
-            child.matcher = parent.matcher and parent.matcher.copy()
-            self.lease.fork(parent, child)
-            self.running[child.id] = child
+            child.cached_tokens, child.matcher = parent.cached_tokens, parent.matcher and parent.matcher.copy()
+            if self.lease.fork(parent, child):
+                self.running[child.id], child.status = child, Status.ADMITTED
+            else:  # it will start from the prompt's snapshot
+                self.waiting = {child.id: child} | self.waiting
         return children
 
     def _append(self, sequence: Sequence, samples: list[Sample], scores: list[TokenLogprobs] | None) -> TokenEvent:
@@ -354,6 +364,8 @@ class Scheduler:
         if len(event.token_ids) > 1:  # the drafts that were right have their KV
             sequence.planned = len(sequence.tokens) - 1
             self.lease.advance(sequence, sequence.planned)
+        if self.lease.slots and sequence.state.drafts:
+            self.lease.slots.accept_drafts(sequence, len(event.token_ids) - 1)
         if embedding := sequence.request.embedding:
             summed = 1 if embedding.pooling == "last" else len(sequence.request.prompt)
             divisor = max(float(np.linalg.norm(sequence.hidden_sum)), 1e-30) if embedding.normalize else summed
@@ -365,9 +377,9 @@ class Scheduler:
             self._remove(sequence)
         return event
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence, intact: bool = True) -> None:
         self.counters.preemptions += 1
-        self.lease.preempt(self.running.pop(sequence.id))
+        self.lease.preempt(self.running.pop(sequence.id), intact)
         sequence.status, sequence.version = Status.WAITING, sequence.version + 1
         self.waiting = {sequence.id: sequence} | self.waiting
 
@@ -383,12 +395,16 @@ class Scheduler:
             del self._by_request[sequence.request.id]
 
     def _count(self, step: Step) -> None:
-        counters, kinds = self.counters, [copy.kind for copy in step.plan.copies]
+        counters, kinds = self.counters, [copy.kind for copy in step.plan.copies if copy.group != STATE]
         counters.steps += 1
         counters.copied_blocks += kinds.count("copy")
         counters.swapped_out_blocks += kinds.count("swap_out")
         counters.swapped_in_blocks += kinds.count("swap_in")
         counters.transferred_blocks += kinds.count("import")
+        kinds = [copy.kind for copy in step.plan.copies if copy.group == STATE]
+        counters.copied_states += kinds.count("copy")
+        counters.swapped_states += kinds.count("swap_out")
+        counters.transferred_states += kinds.count("import")
         for sequence, _, start, end, *_ in step.entries:
             decodes = sequence.generated > 0 and end >= len(sequence.tokens)
             counters.prefill_tokens += end - start - decodes

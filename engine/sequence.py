@@ -33,6 +33,22 @@ class BlockTables:
     shares_last: bool = False  # its last block is its parent's, and is copied before the next write
 
 
+@dataclass(slots=True)
+class StateSlots:
+    """The slots of recurrent state that a running sequence has. The slot lease keeps it."""
+
+    live: int = -1  # holds the state of its `planned` tokens, once the steps in flight have run
+    snapshots: dict[int, int] = field(default_factory=dict)  # of its prompt, by position, until they are published
+    rolling: int | None = None  # a snapshot of its reply, which moves on at each block's boundary
+    rolling_at: int = 0
+    drafts: list[int] = field(default_factory=list)  # one for each draft token of the step in flight
+    committed: int = 0  # `computed` as of its last step here. Before the first, even its live slot awaits a copy
+
+    def held(self) -> list[int]:
+        rolling = [] if self.rolling is None else [self.rolling]
+        return [self.live, *self.snapshots.values(), *rolling, *self.drafts] if self.live >= 0 else []
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     id: int
@@ -46,6 +62,7 @@ class Sequence:
     planned: int = 0  # the same, with the steps in flight
     cached_tokens: int | None = None  # known from its first admission
     tables: BlockTables = field(default_factory=BlockTables)
+    state: StateSlots = field(default_factory=StateSlots)
 
     # KV from elsewhere: where it waits, the order to fetch it, and what came.
     handoff: Handoff | None = None

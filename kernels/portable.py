@@ -1,4 +1,7 @@
-"""The form in which KV leaves a replica: units of 16 tokens, free of device, layout, block size and TP size."""
+"""The form in which KV leaves a replica: units of 16 tokens, free of device, layout, block size and TP size.
+
+Recurrent state leaves as a unit of its own kind.
+"""
 
 import math
 import struct
@@ -16,6 +19,10 @@ MAGIC = b"KVFU"
 ENCODINGS = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8)
 # magic, version, encoding, valid tokens, model identity, prefix key, layer group, layers, KV heads, head size
 HEADER = struct.Struct("<4sHBB32s32sHHHH")
+STATE_FORMAT_VERSION = 1
+STATE_MAGIC = b"KVFS"
+# magic, version, encoding, model identity, prefix key, layer group, layers, heads, numbers in a head
+STATE_HEADER = struct.Struct("<4sHH32s32sHHII")
 CHECKSUM_BYTES = 16  # XXH3: it guards against damage, and SHA-256 would take as long as the transfer
 SMALLEST_SCALE = 1e-8
 
@@ -67,22 +74,12 @@ class Unit:
         header = HEADER.pack(
             MAGIC, FORMAT_VERSION, encoding, tokens, self.model, self.key, self.group, layers, heads, dim
         )
-        tensors = [each.contiguous().view(torch.uint8).numpy() for each in (self.data, self.scales) if each is not None]
-        parts, checksum = [memoryview(header), *(each.data for each in tensors)], xxhash.xxh3_128()
-        for part in parts:
-            checksum.update(part)
-        return b"".join([*parts, checksum.digest()])
+        return _sealed(header, [each for each in (self.data, self.scales) if each is not None])
 
     @classmethod
     def from_bytes(cls, raw: bytes, model: bytes) -> "Unit":
-        body, checksum = memoryview(raw)[:-CHECKSUM_BYTES], raw[-CHECKSUM_BYTES:]
-        if len(body) < HEADER.size or not raw.startswith(MAGIC):
-            raise BadUnit("This is not a KV unit.")
-        _, version, encoding, tokens, owner, key, group, layers, heads, dim = HEADER.unpack_from(body)
-        if version != FORMAT_VERSION:
-            raise BadUnit(f"The KV unit has format version {version}, but this kvferry reads {FORMAT_VERSION}.")
-        if xxhash.xxh3_128_digest(body) != checksum:
-            raise BadUnit("The KV unit fails its checksum: it is damaged or cut short.")
+        body = _checked(raw, MAGIC, HEADER, FORMAT_VERSION)
+        _, _, encoding, tokens, owner, key, group, layers, heads, dim = HEADER.unpack_from(body)
         if owner != model:
             raise BadUnit("The KV unit belongs to another model.")
         size = (layers, 2, tokens, heads, dim)
@@ -92,3 +89,55 @@ class Unit:
             return cls(model, key, group, data)
         scales = torch.frombuffer(bytearray(body[end:]), dtype=torch.float32).view(*size[:4], 1)
         return cls(model, key, group, data, scales)
+
+
+@dataclass(frozen=True)
+class StateUnit:
+    """A sequence's recurrent state at one position, in all its recurrent layers."""
+
+    model: bytes
+    key: bytes  # of the prefix that led to it, or zeros
+    group: int  # a number that no layer group has. With the key, it names the unit in a tier
+    data: Tensor  # float32 [layer, head, numbers of a head]
+
+    def to_bytes(self) -> bytes:
+        encoding = ENCODINGS.index(self.data.dtype)
+        fields = (STATE_MAGIC, STATE_FORMAT_VERSION, encoding, self.model, self.key, self.group, *self.data.shape)
+        return _sealed(STATE_HEADER.pack(*fields), [self.data])
+
+    @classmethod
+    def from_bytes(cls, raw: bytes, model: bytes) -> "StateUnit":
+        body = _checked(raw, STATE_MAGIC, STATE_HEADER, STATE_FORMAT_VERSION)
+        _, _, encoding, owner, key, group, *size = STATE_HEADER.unpack_from(body)
+        if owner != model:
+            raise BadUnit("The KV unit belongs to another model.")
+        data = torch.frombuffer(bytearray(body[STATE_HEADER.size :]), dtype=ENCODINGS[encoding])
+        return cls(model, key, group, data.view(size))
+
+
+AnyUnit = Unit | StateUnit
+
+
+def read_unit(raw: bytes, model: bytes) -> AnyUnit:
+    return StateUnit.from_bytes(raw, model) if raw.startswith(STATE_MAGIC) else Unit.from_bytes(raw, model)
+
+
+def _sealed(header: bytes, tensors: list[Tensor]) -> bytes:
+    """The header, the tensors and a checksum of them all."""
+    parts = [memoryview(header), *(each.contiguous().view(torch.uint8).numpy().data for each in tensors)]
+    checksum = xxhash.xxh3_128()
+    for part in parts:
+        checksum.update(part)
+    return b"".join([*parts, checksum.digest()])
+
+
+def _checked(raw: bytes, magic: bytes, header: struct.Struct, known_version: int) -> memoryview:
+    """All but the checksum, if that, the magic and the version are right."""
+    body, checksum = memoryview(raw)[:-CHECKSUM_BYTES], raw[-CHECKSUM_BYTES:]
+    if len(body) < header.size or not raw.startswith(magic):
+        raise BadUnit("This is not a KV unit.")
+    if (version := header.unpack_from(body)[1]) != known_version:
+        raise BadUnit(f"The KV unit has format version {version}, but this kvferry reads {known_version}.")
+    if xxhash.xxh3_128_digest(body) != checksum:
+        raise BadUnit("The KV unit fails its checksum: it is damaged or cut short.")
+    return body

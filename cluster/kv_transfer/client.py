@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,10 +11,11 @@ from ray.exceptions import RayError
 
 from kvferry.cluster.kv_transfer import rpc
 from kvferry.cluster.messages import DiscardUnits, ReadUnits
-from kvferry.engine.cache.messages import Fetch, ReceivedKV
+from kvferry.engine.cache.keys import STATE
+from kvferry.engine.cache.messages import Fetch, Home, Read, ReceivedKV
 from kvferry.engine.cache.pool import Name
 from kvferry.engine.kv_codec import KVCodec
-from kvferry.kernels.portable import BadUnit, Unit
+from kvferry.kernels.portable import AnyUnit, BadUnit, read_unit
 
 StoreUnits = Callable[[list[tuple[Name, bytes]]], Future[Any]]  # in this node's tiers
 
@@ -28,44 +29,59 @@ logger = logging.getLogger(__name__)
 class KVTransferClient:
     """A transfer that fails brings nothing, and the sequence computes its tokens."""
 
-    def __init__(self, codec: KVCodec, unit_bytes: int, store: StoreUnits | None) -> None:
-        self._codec, self._unit_bytes, self._store = codec, unit_bytes, store
+    def __init__(self, codec: KVCodec, home: Home, store: StoreUnits | None) -> None:
+        self._codec, self._home, self._store = codec, home, store
         self.spilling = 0  # bytes
+        self._storing_state = asyncio.Lock()
 
     async def fetch(self, order: Fetch) -> tuple[ReceivedKV | None, float]:
         """The KV, and the bytes a second at which it came."""
-        wanted = [(group, key.hex(), block, offset, tokens) for group, key, block, offset, tokens in order.units]
-        size, start = len(wanted) * self._unit_bytes, time.monotonic()
-        damaged: list[tuple[int, str]] = []
+        size, start = self._size(each.group for read in order.reads for each in read.units), time.monotonic()
         try:
-            seconds = FETCH_SECONDS + size / SLOWEST_BYTES_PER_SECOND
-            _, parts = await rpc.call(order.address, ReadUnits(order.epoch, wanted), seconds)
-            return await asyncio.to_thread(self._unpack, order, parts, damaged), size / (time.monotonic() - start)
+            units = [unit for read in order.reads for unit in await self._read(read)]
+            received = await asyncio.to_thread(self._codec.to_blocks, units, order.start, order.end)
         except (rpc.RpcError, BadUnit) as error:
             logger.warning("A transfer of KV blocks failed, so they are computed: %s", error)
-        if damaged and order.epoch is None:
-            await rpc.tell(order.address, DiscardUnits(damaged))
-        return None, 0.0
+            return None, 0.0
+        return received, size / (time.monotonic() - start)
 
-    async def spill(self, units: list[Unit]) -> None:
-        size = len(units) * self._unit_bytes
+    async def spill(self, units: list[AnyUnit]) -> None:
+        size = self._size(unit.group for unit in units)
         if self._store is None or (self.spilling and self.spilling + size > MOST_SPILLING_BYTES):
             return
         self.spilling += size
         try:
-            named = [((unit.group, unit.key), raw) for unit, raw in zip(units, await pack(units), strict=True)]
-            await asyncio.wrap_future(self._store(named))
+            await _put(self._store, [unit for unit in units if unit.group != STATE])
+            for state in (unit for unit in units if unit.group == STATE):
+                async with self._storing_state:  # Ray's object store may have room for only one
+                    await _put(self._store, [state])
         except RayError as error:
             logger.warning("Evicted blocks didn't reach this node's tiers: %s", error)
         finally:
             self.spilling -= size
 
-    def _unpack(self, order: Fetch, parts: Sequence[bytes], damaged: list[tuple[int, str]]) -> ReceivedKV:
+    def _size(self, groups: Iterable[int]) -> int:
+        return sum(self._home.state_bytes if group == STATE else self._home.unit_bytes for group in groups)
+
+    async def _read(self, read: Read) -> list[AnyUnit]:
+        wanted = [(group, key.hex(), block, offset, tokens) for group, key, block, offset, tokens in read.units]
+        seconds = FETCH_SECONDS + self._size(each.group for each in read.units) / SLOWEST_BYTES_PER_SECOND
+        _, parts = await rpc.call(read.address, ReadUnits(read.epoch, wanted), seconds)
+        if len(parts) != len(wanted):
+            raise BadUnit(f"{len(parts)} KV units came where {len(wanted)} were expected.")
+        damaged: list[tuple[int, str]] = []
+        try:
+            return await asyncio.to_thread(self._unpack, read, parts, damaged)
+        finally:
+            if damaged and read.epoch is None:
+                await rpc.tell(read.address, DiscardUnits(damaged))
+
+    def _unpack(self, read: Read, parts: Sequence[bytes], damaged: list[tuple[int, str]]) -> list[AnyUnit]:
         """Every unit is checked, so that all the `damaged` ones are known."""
         units, problem = [], None
-        for raw, each in zip(parts, order.units, strict=False):
+        for raw, each in zip(parts, read.units, strict=True):
             try:
-                units.append(Unit.from_bytes(raw, self._codec.identity))
+                units.append(read_unit(raw, self._codec.identity))
                 if (units[-1].group, units[-1].key) != (each.group, each.key):
                     raise BadUnit("The KV unit belongs to another prefix.")
             except BadUnit as error:
@@ -73,8 +89,14 @@ class KVTransferClient:
                 damaged.append((each.group, each.key.hex()))
         if problem:
             raise problem
-        return self._codec.to_blocks(units, order.start, order.end)
+        return units
 
 
-async def pack(units: Sequence[Unit]) -> list[bytes]:
+async def pack(units: Sequence[AnyUnit]) -> list[bytes]:
     return await asyncio.to_thread(lambda: [unit.to_bytes() for unit in units])
+
+
+async def _put(store: StoreUnits, units: list[AnyUnit]) -> None:
+    if units:
+        named = [((unit.group, unit.key), raw) for unit, raw in zip(units, await pack(units), strict=True)]
+        await asyncio.wrap_future(store(named))

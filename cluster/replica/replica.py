@@ -33,7 +33,7 @@ from kvferry.engine.params import SamplingParams
 from kvferry.engine.request import Limits, Request
 from kvferry.engine.sampling.grammars import Grammars
 from kvferry.kernels.nvml import GpuLoad, NoDriver, gpu_loads
-from kvferry.kernels.portable import Unit
+from kvferry.kernels.portable import AnyUnit
 
 RETRY_SECONDS = 0.2  # before a report goes to a manager that has just failed
 WARM_SECONDS = 30.0
@@ -90,7 +90,7 @@ class Replica:
         await self._server.open(ray.util.get_node_ip_address())
         engine = await asyncio.to_thread(self._build_engine)
         store = partial(self._tier.call, TierActor.put) if self._tier else None
-        self._transfers = KVTransferClient(engine.codec, engine.scheduler.lease.home.unit_bytes, store)
+        self._transfers = KVTransferClient(engine.codec, engine.scheduler.lease.home, store)
         self.loop = EngineLoop(engine, lambda events: self.requests.on_events(events), self._fail_from_thread)
         grammars = partial(Grammars.of, self.spec.resolved.tokenizer_source, self.spec.limits)
         self.requests = ReplicaRequests(self.loop, self.spec.settings.role == "prefill", grammars)
@@ -217,7 +217,7 @@ class Replica:
 
         self._events.call_soon_threadsafe(spawn, fetch())
 
-    def _spill(self, units: list[Unit]) -> None:
+    def _spill(self, units: list[AnyUnit]) -> None:
         self._events.call_soon_threadsafe(spawn, self._transfers.spill(units))
 
     # The RPC server's handlers.

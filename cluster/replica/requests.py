@@ -203,6 +203,8 @@ class ReplicaRequests:
 
     def _move(self, request_id: str, phase: Phase) -> None:
         """Only a request that still waits moves as a new one."""
+        if phase is not Phase.NEW and (events := self._loop.engine.catch_up(request_id)):
+            self.on_events(events)
         sequences = self._scheduler.sequences(request_id)
         if not sequences or (phase is Phase.NEW and any(each.status is not Status.WAITING for each in sequences)):
             return

@@ -44,16 +44,18 @@ def _levels(cluster: Mapping[str, Any]) -> Iterator[Metric]:
     def by_gpu(key: str) -> dict[tuple[str, ...], float]:
         return {(gpu["uuid"],): gpu[key] for gpu in cluster["gpus"]}
 
+    def by_use(key: str) -> dict[tuple[str, ...], float]:
+        return {
+            (pool, state): sum(each[key][state] for each in replicas if each[key])
+            for pool, replicas in pools.items()
+            for state in ("free", "cached", "held")
+        }
+
     counters = cluster["counters"]
     replicas = {
         (pool, state): sum(each["state"] == state for each in replicas)
         for pool, replicas in pools.items()
         for state in ("serving", "draining", "failed")
-    }
-    blocks = {
-        (pool, state): sum(each["blocks"][state] for each in replicas if each["blocks"])
-        for pool, replicas in pools.items()
-        for state in ("free", "cached", "held")
     }
     tiers = {(tier,): sum(node[f"{tier}_bytes"] for node in cluster["tiers"]) for tier in ("host", "disk")}
     hit_rate = counters["cached_tokens"] / max(1, counters["cached_tokens"] + counters["prefill_tokens"])
@@ -63,7 +65,8 @@ def _levels(cluster: Mapping[str, Any]) -> Iterator[Metric]:
         ("running_sequences", "Sequences that hold device blocks.", ["pool"], by_pool("running")),
         ("waiting_sequences", "Sequences in the engines' queues, swapped ones included.", ["pool"], by_pool("waiting")),
         ("swapped_sequences", "Sequences in swap space.", ["pool"], by_pool("swapped")),
-        ("kv_device_blocks", "KV blocks on the devices.", ["pool", "state"], blocks),
+        ("kv_device_blocks", "KV blocks on the devices.", ["pool", "state"], by_use("blocks")),
+        ("state_slots", "Slots of recurrent state on the devices.", ["pool", "state"], by_use("state_slots")),
         ("kv_swap_blocks", "KV blocks in swap space.", ["pool"], by_pool("swap_blocks")),
         ("kv_tier_bytes", "KV in the shared tiers.", ["tier"], tiers),
         ("prefix_hit_ratio", "The share of prompt tokens that came from a cache, since the start.", [], {(): hit_rate}),

@@ -40,12 +40,22 @@ class Preempted(NamedTuple):
 
     sequence: int
     computed: int
+    slot: int = -1  # of its recurrent state, which leaves the lease
 
 
 class HandedOff(NamedTuple):
     """The sequence goes on at another replica. Its blocks stay until that has fetched them, or it is released."""
 
     sequence: int
+    slot: int = -1  # of its recurrent state, which leaves the lease
+
+
+class Snapshotted(NamedTuple):
+    """A leased slot holds the recurrent state of a prefix, and is written no more."""
+
+    sequence: int
+    slot: int
+    key: bytes
 
 
 class Released(NamedTuple):
@@ -59,4 +69,4 @@ class Fetched(NamedTuple):
     bytes_per_second: float  # 0 if it failed
 
 
-Change = Drew | Filled | Advanced | Forked | Preempted | HandedOff | Released | Fetched
+Change = Drew | Filled | Advanced | Forked | Preempted | HandedOff | Snapshotted | Released | Fetched

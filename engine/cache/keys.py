@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 KEY_TOKENS = 16
 NO_KEY = bytes(32)  # of a unit that belongs to one sequence, and is in no prefix index
+STATE = 0xFFFF  # stands for a layer group in the name of recurrent state. It is part of the stored formats
 _PACK = struct.Struct(f"<{KEY_TOKENS}I").pack
 
 

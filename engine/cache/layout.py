@@ -17,6 +17,13 @@ class CacheLayout:
     num_blocks: int
     num_swap_blocks: int
     chunk: int  # most tokens of one sequence in one step
+    num_slots: int = 0  # of recurrent state, if the model has any
+    num_swap_slots: int = 0
+
+    @property
+    def most_running(self) -> int:
+        """How many sequences are given recurrent state at once. A quarter of the slots is left for snapshots."""
+        return self.num_slots - self.num_slots // 4
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

@@ -11,7 +11,10 @@ Tables = list[list[int]]  # [layer group][index] -> block
 
 
 class Wanted(NamedTuple):
-    """One unit of KV. In a replica it is the `offset`th of `block`; in a tier its key finds it."""
+    """One unit of KV. In a replica it is the `offset`th of `block`; in a tier its key finds it.
+
+    With the group `STATE` it is recurrent state, and `block` is its slot.
+    """
 
     group: int
     key: bytes
@@ -30,15 +33,21 @@ class Handoff(NamedTuple):
     tokens: int
 
 
+class Read(NamedTuple):
+    """Units to get from one replica or tier."""
+
+    address: str
+    epoch: int | None  # of the source replica, in which the blocks are pinned; None for a tier
+    units: list[Wanted]
+
+
 class Fetch(NamedTuple):
     """An order to get a waiting sequence's tokens `start` to `end` from elsewhere, and then ask again."""
 
     sequence: int
-    address: str
-    epoch: int | None  # of the source replica, in which the blocks are pinned; None for a tier
     start: int
     end: int
-    units: list[Wanted]
+    reads: list[Read]  # the blocks that it lacks, then the recurrent state at `end` if it lacks that
 
 
 class ReceivedKV(NamedTuple):
@@ -47,6 +56,15 @@ class ReceivedKV(NamedTuple):
     start: int
     end: int
     blocks: dict[tuple[int, int], Any]  # by layer group and place in the table
+    state: Any = None  # the recurrent state at `end`
+
+
+class Extent(NamedTuple):
+    """What a sequence has fetched."""
+
+    start: int
+    end: int
+    has_state: bool
 
 
 class Ask(NamedTuple):
@@ -57,8 +75,9 @@ class Ask(NamedTuple):
     keys: list[bytes]  # one for each 16 of the leading tokens that it may take from a cache
     purpose: Literal["new", "resume", "warm"] = "new"
     may_fetch: bool = False
-    received: tuple[int, int] | None = None  # the start and end of what it has fetched
+    received: Extent | None = None
     handoff: Handoff | None = None
+    prompt: int = 0  # how many of its tokens are the prompt
 
 
 class Admission(NamedTuple):
@@ -67,6 +86,10 @@ class Admission(NamedTuple):
     cached: int  # of those, the ones from the replica's prefix cache
     tables: Tables
     imports: list[tuple[int, int]]  # the groups and places to fill from what it has fetched
+    # Of a model with recurrent state. The grant leases these slots.
+    slot: int = -1
+    imports_state: bool = False
+    snapshots: tuple[tuple[int, int], ...] = ()  # to take: a position and a slot
 
 
 class Copy(NamedTuple):
@@ -76,6 +99,7 @@ class Copy(NamedTuple):
     source: int
     target: int
     data: Any = None  # what to import
+    group: int = 0  # with `STATE`, the source and the target are slots
 
 
 class Home(NamedTuple):
@@ -84,6 +108,8 @@ class Home(NamedTuple):
     address: str = ""
     node: str = ""
     unit_bytes: int = 0
+    state_bytes: int = 0
+    identity: bytes = b""  # of its model
 
 
 class Snapshot(NamedTuple):
@@ -93,6 +119,7 @@ class Snapshot(NamedTuple):
     home: Home
     tables: dict[int, Tables]
     spare: list[int]
+    slots: list[int]  # spare or in use
 
 
 @dataclass(frozen=True)
@@ -109,6 +136,8 @@ class Report:
     asks: list[Ask]  # in order of priority
     seconds_per_token: float = 0.0  # of prefill, as measured
     leaving: bool = False  # it is about to stop, so its cached blocks should go to the tiers
+    returned_slots: list[int] = field(default_factory=list)
+    wanted_slots: int = 0
 
 
 @dataclass
@@ -117,6 +146,7 @@ class Grant:
     manager_epoch: int
     number: int  # of the report that it answers
     leased: list[int] = field(default_factory=list)
+    leased_slots: list[int] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     fetches: list[Fetch] = field(default_factory=list)

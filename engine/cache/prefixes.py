@@ -1,8 +1,9 @@
 """Which prefixes a cache can serve, and which are asked for most."""
 
+import bisect
 from collections.abc import Container
 
-from kvferry.engine.cache.keys import KEY_TOKENS
+from kvferry.engine.cache.keys import KEY_TOKENS, STATE
 from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.cache.pool import Name
 
@@ -32,6 +33,21 @@ def longest_prefix(layout: CacheLayout, keys: list[bytes], index: Container[Name
             return length * piece
         length = gap  # every longer prefix has it in its window too
     return 0
+
+
+def last_snapshot(keys: list[bytes], indexes: list[Container[Name]], tokens: int, beyond: int = 0) -> int:
+    """The most of the first `tokens` tokens whose recurrent state is in one of the indexes, if over `beyond`."""
+    for count in range(tokens // KEY_TOKENS, beyond // KEY_TOKENS, -1):
+        name = STATE, keys[count - 1]
+        if any(name in index for index in indexes):
+            return count * KEY_TOKENS
+    return 0
+
+
+def common_tokens(keys: list[bytes], others: list[bytes]) -> int:
+    """How many leading tokens two chains of keys share."""
+    places = range(min(len(keys), len(others)))
+    return KEY_TOKENS * bisect.bisect_left(places, True, key=lambda place: keys[place] != others[place])
 
 
 class HotPrefixes:

@@ -86,6 +86,7 @@ class LayerGroups:
         states = {number: spec for number, spec in enumerate(layers) if isinstance(spec, StateSpec)}
         assert kinds, "some layer keeps keys and values"
         assert len(set(states.values())) <= 1, "a slot has one shape of state"
+        assert not states or all(spec.keeps_all for spec in kinds), "a snapshot is of use with all the blocks before it"
 
         sizes = _group_sizes({spec: len(alike) for spec, alike in kinds.items()})
         specs: list[CacheSpec] = []

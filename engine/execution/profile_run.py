@@ -4,18 +4,19 @@ from array import array
 
 from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.params import SamplingParams
-from kvferry.engine.plan import Chunk, Plan, SamplingMetadata, Score
+from kvferry.engine.plan import Chunk, ChunkState, Plan, SamplingMetadata, Score
 
 SHORT = 64  # tokens of the sequences beside the longest
 LOGPROBS = 20
 
 
 def profile_plans(layout: CacheLayout, context: int, max_num_seqs: int, head_rows: int) -> list[Plan]:
-    """Prefill at the end of the context, decode of a full batch, and both at once. They use block 0 alone."""
+    """Prefill at the end of the context, decode of a full batch, and both at once. They use only block 0."""
     params = SamplingParams(top_k=50, top_p=0.9, logprobs=LOGPROBS, seed=0)
 
     def chunk(end: int, rows: int) -> Chunk:
-        return Chunk(end - rows, [0] * rows, [array("i", [0] * layout.blocks_for(end)) for _ in layout.groups])
+        tables = [array("i", [0] * layout.blocks_for(end)) for _ in layout.groups]
+        return Chunk(end - rows, [0] * rows, tables, ChunkState(-1, {}) if layout.num_slots else None)
 
     def samplings(rows: range) -> list[SamplingMetadata]:
         return [SamplingMetadata(row, params, 0, 0, frozenset(), []) for row in rows]

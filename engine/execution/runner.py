@@ -1,8 +1,8 @@
-"""One rank: its shard of the model, its KV store and swap space, and the steps that it runs on them."""
+"""One rank: its shard of the model, its cache memory, and the steps that it runs on them."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvferry.engine.cache.layout import HOLE, CacheLayout
-from kvferry.engine.cache.messages import Copy
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.execution.profile_run import profile_plans
 from kvferry.engine.execution.sizing import head_rows, kv_memory, size_cache
+from kvferry.engine.execution.stores import RankStores
 from kvferry.engine.loading.loader import load_weights
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.models.decoder import Decoder
@@ -25,7 +25,6 @@ from kvferry.engine.sampling.sampler import Sampler
 from kvferry.engine.sizes import format_size
 from kvferry.kernels.collective import ALONE, Rendezvous
 from kvferry.kernels.contract import (
-    SWAP_BYTES_AT_ONCE,
     Backend,
     Forward,
     Head,
@@ -71,9 +70,13 @@ class Runner:
             ) from None
         self._sampler, self._head_rows = Sampler(self.backend), head_rows(resolved.settings)
         self._overlaps = isinstance(self.backend, QueuedBackend) and not settings.enforce_eager
-        self._kv_heads = self.shard.kv_heads(resolved.kv_shape(Shard()).kv_heads)
         self._pending: Callable[[], Outcome] | None = None
         self._sampled: Tensor | None = None  # the last step's tokens, on the device
+
+    @property
+    def store(self) -> KVStore:
+        """The KV store, or the first if layers differ in their heads."""
+        return self.stores.kv[0]
 
     def traits(self) -> Traits:
         settings = self.resolved.settings
@@ -87,9 +90,8 @@ class Runner:
     def allocate(self, layout: CacheLayout, max_model_len: int) -> None:
         backend, resolved, settings = self.backend, self.resolved, self.resolved.settings
         backend.enter_thread()
-        self.store = backend.new_store(resolved.kv_shape(self.shard), layout.num_blocks)
-        self._swap = self.store.new_swap(layout.num_swap_blocks)
-        self._forward, self._head = self._model(self.store, max_model_len)
+        self.stores = RankStores(resolved, self.shard, backend, layout)
+        self._forward, self._head = self._model(self.stores, max_model_len)
         bounds = Bounds(len(layout.groups), min(settings.max_num_seqs, layout.chunk), layout.blocks_for(max_model_len))
         if isinstance(backend, StaticBackend):
             rows = min(layout.chunk, max_model_len)
@@ -109,10 +111,14 @@ class Runner:
         self._pending = self._start(plan) if plan else None
         return last() if last else None
 
-    def export(self, blocks: list[int]) -> NDArray[np.uint8]:
-        """This rank's heads in the portable layout. As bytes: they cross processes faster than a tensor does."""
+    def export(self, blocks: list[int], group: int) -> NDArray[np.uint8]:
+        """This rank's heads in the portable layout, of blocks that have the shape of this layer group's."""
         self.backend.enter_thread()
-        return self.store.export_blocks(blocks).view(torch.uint8).numpy()[..., self._kv_heads.own_part, :]
+        return self.stores.export(blocks, group)
+
+    def export_state(self, slot: int) -> NDArray[np.float32]:
+        self.backend.enter_thread()
+        return self.stores.export_state(slot)
 
     def close(self) -> None:
         self.backend.close()
@@ -121,7 +127,7 @@ class Runner:
         """The peak of the largest steps. Everything but the cache is as it will be, graphs included."""
         layout, context = self._estimate
         try:
-            self.allocate(replace(layout, num_blocks=1), context)
+            self.allocate(replace(layout, num_blocks=1, num_slots=min(1, layout.num_slots)), context)
             for plan in profile_plans(layout, context, self.resolved.settings.max_num_seqs, self._head_rows):
                 self.run(plan)
         except torch.OutOfMemoryError:
@@ -130,14 +136,14 @@ class Runner:
                 "weights. Lower max_num_batched_tokens or max_model_len, or raise tensor_parallel_size."
             ) from None
         measured = self.backend.memory_use()
-        del self.store, self._swap, self._head, self._forward
+        del self.stores, self._head, self._forward
         self.backend.release_memory()
         return measured
 
     def _start(self, plan: Plan) -> Callable[[], Outcome]:
         """Queue a step, and return a function that waits for it. On a CPU the work is done by then."""
         self.backend.enter_thread()
-        self._move(plan.copies)
+        self.stores.move(plan.copies)
         if not plan.chunks:
             return lambda: Outcome([], [])
         hidden = self._forward(_batch(plan.chunks, self._sampled))
@@ -174,39 +180,20 @@ class Runner:
             return hidden if len(rows) == len(hidden) else hidden[rows[0] : rows[-1] + 1]
         return hidden.index_select(0, self.backend.upload(torch.tensor(rows)))
 
-    def _move(self, copies: list[Copy]) -> None:
-        most = max(1, SWAP_BYTES_AT_ONCE // self.store.shape.block_bytes)
-        for kind, alike in groupby(copies, lambda copy: copy.kind):
-            _, sources, targets, data = map(list, zip(*alike, strict=True))
-            if kind == "swap_out":
-                self._swap.swap_out(sources, targets)
-            elif kind == "swap_in":
-                self._swap.swap_in(sources, targets)
-            else:
-                for part in (slice(start, start + most) for start in range(0, len(targets), most)):
-                    if kind == "copy":
-                        self.store.copy(sources[part], targets[part])
-                    else:
-                        self.store.import_blocks(targets[part], self._own_heads(data[part]))
-
-    def _own_heads(self, blocks: list[NDArray[np.uint8]]) -> Tensor:
-        heads = self._kv_heads.held
-        own = np.stack([block[..., heads.start : heads.stop, :] for block in blocks])
-        return torch.from_numpy(own).view(self.store.shape.dtype)
-
 
 def _load_model(
     resolved: ResolvedConfig, shard: Shard, backend: Backend
-) -> Callable[[KVStore, int], tuple[Forward, Head]]:
-    """Load the weights. The result takes the store and the context's length, which are settled later."""
+) -> Callable[[RankStores, int], tuple[Forward, Head]]:
+    """Load the weights. The result takes the stores and the context's length, which are settled later."""
     if resolved.platform.traces_model:
         from kvferry.engine.loading.openvino import load_graph  # imports OpenVINO
 
-        return load_graph(resolved, backend)
+        graph = load_graph(resolved, backend)
+        return lambda stores, context: graph(stores.kv[0], context)
     weights = load_weights(resolved, shard, backend)
 
-    def bind(store: KVStore, context: int) -> tuple[Forward, Head]:
-        decoder = Decoder(resolved.spec, shard, backend, weights, [store], context)
+    def bind(stores: RankStores, context: int) -> tuple[Forward, Head]:
+        decoder = Decoder(resolved.spec, shard, backend, weights, stores.kv, context, stores.states)
         return decoder.forward, decoder.logits
 
     return bind
@@ -223,9 +210,16 @@ def _batch(chunks: list[Chunk], carried: Tensor | None) -> Batch:
         for group, table in enumerate(chunk.tables):
             tables[group, sequence, : len(table)] = table
     starts = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
-    return Batch(
-        np.array(token_ids, np.int32), np.array(positions, np.int32), np.array(starts, np.int32), tables, carried
-    )
+    rows = np.array(token_ids, np.int32), np.array(positions, np.int32), np.array(starts, np.int32)
+    if chunks[0].state is None:
+        return Batch(*rows, tables, carried)
+    sources, targets = np.full(len(chunks), -1, np.int32), np.full((2, len(token_ids)), -1, np.int32)
+    for sequence, chunk in enumerate(chunks):
+        assert chunk.state
+        sources[sequence] = chunk.state.source
+        for end, slot in chunk.state.targets.items():
+            targets[0, starts[sequence] + end - 1 - chunk.start] = slot
+    return Batch(*rows, tables, carried, sources, targets)
 
 
 def _sums(hidden: Tensor, plan: Plan) -> list[NDArray[np.float64]]:

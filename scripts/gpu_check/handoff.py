@@ -6,7 +6,7 @@ from dataclasses import replace
 from kvferry.engine.cache.manager import CacheManager
 from kvferry.engine.cache.messages import Fetch
 from kvferry.engine.core import Engine, local_link
-from kvferry.kernels.portable import Unit
+from kvferry.kernels.portable import read_unit
 
 
 def join(engines: Mapping[str, Engine]) -> list[bytes]:
@@ -15,10 +15,12 @@ def join(engines: Mapping[str, Engine]) -> list[bytes]:
     for name, engine in engines.items():
 
         def fetch(order: Fetch, target: Engine = engine) -> None:
-            assert order.epoch is not None
-            sent = [unit.to_bytes() for unit in engines[order.address].export_pinned(order.epoch, order.units)]
+            sent = []
+            for address, epoch, wanted in order.reads:
+                assert epoch is not None
+                sent += [unit.to_bytes() for unit in engines[address].export_pinned(epoch, wanted)]
             travelled.extend(sent)
-            units = [Unit.from_bytes(raw, target.codec.identity) for raw in sent]
+            units = [read_unit(raw, target.codec.identity) for raw in sent]
             target.scheduler.deliver(order, target.codec.to_blocks(units, order.start, order.end))
 
         lease = engine.scheduler.lease

@@ -5,34 +5,7 @@ import pytest
 
 from kvferry.engine.cache.pool import BlockPool
 from kvferry.engine.lease import LOOKAHEAD
-from kvferry.engine.sampling.ngram import NgramProposer
-from support.simulation import World
-
-
-def live(world, chances, ticks=300):
-    for _ in range(ticks):
-        for action, chance in {world.submit: 0.08 * len(world.engines), world.abort: 0.01, **chances}.items():
-            if world.random.random() < chance:
-                action()
-        world.tick()
-    world.finish()
-    return world.totals()
-
-
-def calm(seed):
-    return live(World(seed), {})
-
-
-def stormy(seed, monkeypatch=None):
-    world = World(seed, replicas=3, tier=seed % 2, faults=0.05, speculative_tokens=20 if monkeypatch else 0)
-    if monkeypatch:
-        monkeypatch.setattr(NgramProposer, "propose", world.propose)
-    faults = [
-        world.restart_manager,
-        lambda: world.replace_replica(drain=True),
-        lambda: world.replace_replica(drain=False),
-    ]
-    return live(world, dict.fromkeys(faults, 0.008) | {world.hand_over: 0.03})
+from support.simulation import World, calm, stormy
 
 
 def test_one_replica_under_delays_aborts_and_memory_pressure():

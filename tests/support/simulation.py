@@ -2,6 +2,7 @@
 
 The toy's KV for a token is a hash of everything up to it, and its next token depends on all the KV that it can see.
 So a block that is read unwritten, or after someone else has written it, changes a reply.
+A hybrid toy also has recurrent state, which must be the hash of exactly the tokens before a chunk.
 """
 
 import heapq
@@ -14,11 +15,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from kvferry.engine.cache.keys import NO_KEY
+from kvferry.engine.cache.keys import NO_KEY, STATE
 from kvferry.engine.cache.layout import HOLE, CacheLayout
-from kvferry.engine.cache.manager import CacheManager, Tier
+from kvferry.engine.cache.manager import CacheManager
 from kvferry.engine.cache.messages import Home
 from kvferry.engine.cache.spec import CacheSpec
+from kvferry.engine.cache.transfers import Tier
 from kvferry.engine.core import Engine, Link
 from kvferry.engine.execution.executor import Executor
 from kvferry.engine.execution.runner import Runner
@@ -27,6 +29,7 @@ from kvferry.engine.lease import Lease
 from kvferry.engine.params import SamplingParams
 from kvferry.engine.plan import Outcome, Sample
 from kvferry.engine.request import Request
+from kvferry.engine.sampling.ngram import NgramProposer
 from kvferry.engine.scheduler import Scheduler
 from kvferry.kernels.operands import KVShape
 
@@ -62,28 +65,55 @@ class ToyModel(Executor):
         self.layout = layout
         self.blocks = np.zeros((layout.num_blocks, 2, layout.block_size), np.int32)
         self.swap = np.zeros((layout.num_swap_blocks, 2, layout.block_size), np.int32)
+        self.states = np.zeros(layout.num_slots, np.int32)
+        self.swapped_states = np.zeros(layout.num_swap_slots, np.int32)
         self.interrupt = False
+        self._last, self._sampled = None, []
 
-    def call(self, method, blocks):
+    def call(self, method, numbers, group=None):
+        if method is Runner.export_state:
+            return [self.states[[numbers]].reshape(1, 1, 1).view(np.float32)]
         assert method is Runner.export
-        return [self.blocks[blocks][:, None, :, :, None, None].view(np.uint8)]
+        return [self.blocks[numbers][:, None, :, :, None, None].view(np.uint8)]
 
     def run(self, plan):
-        for kind, source, target, data in plan.copies:
-            origin = self.swap if kind == "swap_in" else self.blocks
-            contents = data.view(np.int32).reshape(2, -1) if kind == "import" else origin[source]
-            (self.swap if kind == "swap_out" else self.blocks)[target] = contents
+        if self.interrupt == "early":
+            raise Interrupted
+        for kind, source, target, data, group in plan.copies:
+            device, swap = (self.states, self.swapped_states) if group == STATE else (self.blocks, self.swap)
+            origin = swap if kind == "swap_in" else device
+            contents = data.view(np.int32).reshape(device.shape[1:]) if kind == "import" else origin[source]
+            (swap if kind == "swap_out" else device)[target] = contents
         seen, row = {}, 0
         for chunk in plan.chunks:
+            chunk = chunk._replace(token_ids=[self._sampled[~each] if each < 0 else each for each in chunk.token_ids])
             groups = [self._attend(chunk, group, table) for group, table in enumerate(chunk.tables)]
             seen |= dict(enumerate(map(sum, zip(*groups, strict=True)), row))
             row += len(chunk.token_ids)
+        if self.layout.num_slots:
+            self._recur(plan.chunks)
         if self.interrupt:
-            self.interrupt = False
             raise Interrupted
-        return Outcome(
-            [Sample(next_token(seen[sampling.row], sampling.choice), None) for sampling in plan.samplings], []
-        )
+        tokens = [next_token(seen[sampling.row], sampling.choice) for sampling in plan.samplings]
+        self._sampled = tokens or self._sampled
+        return Outcome([Sample(token, None) for token in tokens], [])
+
+    def advance(self, plan):
+        last, self._last = self._last, None
+        self._last = plan and self.run(plan)
+        return last
+
+    def _recur(self, chunks):
+        """The KV's hashes, which the replies depend on, say what the state has to be."""
+        used = [slot for chunk in chunks for slot in {chunk.state.source, *chunk.state.targets.values()} - {-1}]
+        assert len(used) == len(set(used)), "two sequences share a slot"
+        for start, tokens, (table, *_), (source, targets) in chunks:
+            places, offsets = np.divmod(np.arange(start + len(tokens)), self.layout.block_size)
+            hashes = [0, *self.blocks[np.array(table)[places], 0, offsets]]
+            assert (0 if source < 0 else self.states[source]) == hashes[start], "a sequence has the wrong state"
+            assert len(set(targets.values())) == len(targets) and all(start < each for each in targets)
+            for position, slot in targets.items():
+                self.states[slot] = hashes[position]
 
     def close(self):
         pass
@@ -107,9 +137,11 @@ class ToyModel(Executor):
 class World:
     """Time is counted in ticks. In one, each replica takes a step."""
 
-    def __init__(self, seed, replicas=1, tier=False, faults=0.0, speculative_tokens=0):
+    def __init__(self, seed, replicas=1, tier=False, faults=0.0, speculative_tokens=0, hybrid=False, overlaps=False):
         self.random = random.Random(seed)
         self.windows = self.random.choice([(None,), (None,), (24, None), (40,), (17, 17, None)])
+        self.windows = (None,) * len(self.windows) if hybrid else self.windows
+        self.hybrid, self.overlaps = hybrid, overlaps
         self.faults, self.now, self.speculative_tokens = faults, 0, speculative_tokens
         self.manager = CacheManager(0, "always")
         self.paused = False
@@ -119,12 +151,13 @@ class World:
         self.requests, self.replies, self.homes = {}, {}, {}  # homes: the unfinished requests' replicas
         self.happened = Counter()
         self._departed = Counter()
+        self.cached_tokens = {}  # by request
         self._agenda, self._numbers = [], itertools.count()
         self._stems = [[self.random.randrange(50) for _ in range(150)] for _ in range(3)]
         for _ in range(replicas):
             self.add_replica()
 
-    def add_replica(self):
+    def add_replica(self, **sizes):
         choose, name = self.random.choice, f"replica-{next(self._numbers)}"
         layout = CacheLayout(
             choose([16, 32]),
@@ -134,22 +167,28 @@ class World:
             choose([7, 32, 100]),
         )
         layout = replace(layout, num_blocks=layout.peak_blocks(LONGEST) + choose([0, 3, 30]))
-        model, lease = ToyModel(layout), Lease(name, layout, Home(name, "node", 128))
-        codec = KVCodec(model, layout, KVShape(1, layout.block_size, 1, 1, torch.float32), [range(1)], IDENTITY)
+        if self.hybrid:
+            layout = replace(layout, num_slots=choose([1, 3, 8, 20, 60]), num_swap_slots=choose([0, 2, 8, 8]))
+        layout = replace(layout, **sizes)
+        model, lease = ToyModel(layout), Lease(name, layout, Home(name, "node", 128, 4 * self.hybrid))
+        shapes = [KVShape(1, layout.block_size, 1, 1, torch.float32)] * len(layout.groups)
+        codec = KVCodec(model, layout, shapes, (1, 1, 1) if self.hybrid else None, IDENTITY)
         link = Link(self._send, lambda order: self._fetch(name, order), lambda units: self._later(self._store, units))
         scheduler = Scheduler(lease, choose([2, 5, 64]), IDENTITY, self.speculative_tokens)
         self.engines[name] = Engine(scheduler, model, link, codec, LONGEST)
+        self.engines[name].overlaps = self.overlaps
+        return name
 
-    def submit(self, length=None, max_tokens=None, n=None):
+    def submit(self, length=None, max_tokens=None, n=None, prompt=None, replica=None):
         length = length or self.random.choice([1, 16, 32, self.random.randrange(1, 140)])
         stem = self.random.choice(self._stems)[: self.random.choice([0, 40, length, length])][:length]
-        prompt = stem + [self.random.randrange(50) for _ in range(length - len(stem))]
+        prompt = prompt or stem + [self.random.randrange(50) for _ in range(length - len(stem))]
         params = SamplingParams(
             n=n or self.random.choice([1, 1, 1, 3]), max_tokens=max_tokens or self.random.randrange(1, 60)
         )
         request = Request(f"request-{next(self._numbers)}", prompt, params, frozenset(), {})
         self.requests[request.id], self.replies[request.id] = request, [[] for _ in range(params.n)]
-        self._place(request.id)
+        self._place(request.id, replica=replica)
         return request.id
 
     def propose(self, tokens, most, _):
@@ -176,6 +215,8 @@ class World:
         engine.executor.interrupt = False
         self.add_replica()
         for request_id in [each for each, home in self.homes.items() if home == name]:
+            if request_id not in self.homes:
+                continue  # it has finished in the step that another one's move waited for
             self._move(request_id, name, engine) if drain else self._place(request_id)
             self.happened["resumes"] += not drain
         self._departed.update(vars(engine.scheduler.counters))
@@ -192,6 +233,10 @@ class World:
 
     def _move(self, request_id, name, engine):
         attempt = self._attempts[request_id]
+        for event in engine.catch_up(attempt):
+            self._record(event)
+        if request_id not in self.homes:
+            return
         handoffs = engine.hand_off(attempt)
         self._place(request_id, handoffs)
         self.happened["migrations"] += bool(handoffs)
@@ -209,7 +254,7 @@ class World:
         for engine in self.draining.values():
             engine.exchange()
         for engine in self.engines.values():
-            engine.executor.interrupt = self._chance(self.faults / 4)
+            engine.executor.interrupt = self._chance(self.faults / 4) and self.random.choice(["early", "late"])
             try:
                 events = engine.step()
             except Interrupted:
@@ -241,6 +286,8 @@ class World:
                 and not record.tables.device.references
                 and not record.tables.swap.references
             ), "blocks were leaked"
+            slots = record.tables.slots
+            assert not (slots.device.references or slots.swap.references or slots.coming), "slots were leaked"
 
     def totals(self):
         return sum(
@@ -254,8 +301,8 @@ class World:
         delay = ticks or self.random.choice([0, 0, 1, 2, 15])
         heapq.heappush(self._agenda, (self.now + delay, next(self._numbers), lambda: action(*arguments)))
 
-    def _place(self, request_id, handoffs=None):
-        request, name = self.requests[request_id], self.random.choice(list(self.engines))
+    def _place(self, request_id, handoffs=None, replica=None):
+        request, name = self.requests[request_id], replica or self.random.choice(list(self.engines))
         replies = enumerate(self.replies[request_id])
         choices = {choice: list(reply) for choice, reply in replies if len(reply) < request.params.max_tokens}
         attempt = self._attempts[request_id] = f"{request_id}/{next(self._numbers)}"
@@ -268,6 +315,7 @@ class World:
         replies = self.replies[event.request_id]
         assert event.index == len(replies[event.choice]), "a token was lost or repeated"
         replies[event.choice] += event.token_ids
+        self.cached_tokens[event.request_id] = event.cached_tokens
         if all(len(reply) == self.requests[event.request_id].params.max_tokens for reply in replies):
             del self.homes[event.request_id]
 
@@ -294,15 +342,18 @@ class World:
     def _fetch(self, name, order):
         engine = (self.engines | self.draining)[name]
 
+        def units_of(address, epoch, wanted):
+            if epoch is None:
+                return [self.tier[each.group, each.key] for each in wanted if (each.group, each.key) in self.tier]
+            source = (self.engines | self.draining).get(address)
+            return source.export_pinned(epoch, wanted) if source else []
+
         def read():
-            if order.epoch is None:
-                units = [self.tier[each.group, each.key] for each in order.units if (each.group, each.key) in self.tier]
-            else:
-                source = (self.engines | self.draining).get(order.address)
-                units = source.export_pinned(order.epoch, order.units) if source else []
-            kind = "tier hits" if order.epoch is None else "handoffs" if order.units[0].key == NO_KEY else "transfers"
-            whole = len(units) == len(order.units) and not self._chance(self.faults)
+            units, first = [unit for each in order.reads for unit in units_of(*each)], order.reads[0]
+            kind = "tier hits" if first.epoch is None else "handoffs" if first.units[0].key == NO_KEY else "transfers"
+            whole = len(units) == sum(len(each.units) for each in order.reads) and not self._chance(self.faults)
             self.happened["failed fetches" if not whole else kind] += 1
+            self.happened["fetches of state alone"] += whole and first.units[0].group == STATE
             received = engine.codec.to_blocks(units, order.start, order.end) if whole else None
             self._later(engine.scheduler.deliver, order, received)
 
@@ -318,11 +369,15 @@ class World:
         used = {block for sequence in scheduler.running.values() for table in sequence.tables.groups for block in table}
         spare = scheduler.lease.spare
         assert len(set(spare)) == len(spare) and used.isdisjoint(spare), "a block is owned twice"
+        slots = [slot for sequence in scheduler.running.values() for slot in sequence.state.held()]
+        slots += scheduler.lease.slots.spare if self.hybrid else []
+        assert len(set(slots)) == len(slots), "a slot is owned twice"
 
     def _check_manager(self):
         if self.tier is not None:
             self.manager.tiers.setdefault("node", Tier("tier", set(self.tier)))
-        transfers = [transfer for record in self.manager.replicas.values() for transfer in record.transfers.values()]
+        fetches = [pins for record in self.manager.replicas.values() for pins in record.transfers.values()]
+        transfers = list(itertools.chain(*fetches))
         for record in self.manager.replicas.values():
             tables = record.tables
             owners = Counter(
@@ -330,6 +385,34 @@ class World:
             )
             assert tables.leased.isdisjoint(owners), "a block is owned twice"
             owners.update(tables.leased)
-            owners.update(block for pins in tables.pins.values() for pool, block in pins if pool is tables.device)
-            owners.update(block for transfer in transfers if transfer.source is tables for block in transfer.blocks)
-            assert dict(owners) == tables.device.references, "the reference counts are wrong"
+            slots = Counter([*tables.slots.leased, *tables.slots.kept.values()])
+            for pool, counts in ((tables.device, owners), (tables.slots.device, slots)):
+                counts.update(number for pins in tables.pins.values() for its, number in pins if its is pool)
+                counts.update(number for transfer in transfers if transfer.pool is pool for number in transfer.numbers)
+                assert dict(counts) == pool.references, "the reference counts are wrong"
+
+
+def live(world, chances, ticks=300):
+    for _ in range(ticks):
+        for action, chance in {world.submit: 0.08 * len(world.engines), world.abort: 0.01, **chances}.items():
+            if world.random.random() < chance:
+                action()
+        world.tick()
+    world.finish()
+    return world.totals()
+
+
+def calm(seed, **kind):
+    return live(World(seed, **kind), {})
+
+
+def stormy(seed, monkeypatch=None, **kind):
+    world = World(seed, replicas=3, tier=seed % 2, faults=0.05, speculative_tokens=20 if monkeypatch else 0, **kind)
+    if monkeypatch:
+        monkeypatch.setattr(NgramProposer, "propose", world.propose)
+    faults = [
+        world.restart_manager,
+        lambda: world.replace_replica(drain=True),
+        lambda: world.replace_replica(drain=False),
+    ]
+    return live(world, dict.fromkeys(faults, 0.008) | {world.hand_over: 0.03})

@@ -206,7 +206,7 @@ def test_the_dtype_is_one_that_the_card_and_the_model_can_bear(card, tmp_path, c
     random_model(name).bfloat16().save_pretrained(tmp_path / "model")
     with LLM(tmp_path / "model", device="cuda", num_kv_blocks=16, **SMALL) as llm:
         assert len(caplog.messages) == len(said) and all(map(str.endswith, caplog.messages, said))
-        assert llm.engine.executor.runner.store.shape.dtype == llm.engine.codec._shape.dtype == dtype
+        assert llm.engine.executor.runner.store.shape.dtype == llm.engine.codec.shapes[0].dtype == dtype
     if said:
         with pytest.raises(ConfigError, match=f"Set dtype to {str(dtype).removeprefix('torch.')}"):
             LLM(tmp_path / "model", device="cuda", dtype="bfloat16", **SMALL)
