@@ -108,6 +108,8 @@ class LimitSettings(Settings):
     max_stop_strings: int = Field(default=64, ge=0)
     max_stop_length: int = Field(default=1024, ge=1)
     """Characters in a stop string."""
+    max_bad_words: int = Field(default=1024, ge=0)
+    """Words in `bad_words`. Each may be as long as a stop string."""
     max_logprobs: int = Field(default=20, ge=0)
     """Alternatives at each position."""
     max_schema_size: Size = 256 << 10

@@ -1,11 +1,12 @@
 """Settles an application's settings into a resolved config for each pool."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from kvferry.cluster.config import AppSettings
-from kvferry.deployments.processing.model import ServedModel
+from kvferry.deployments.processing.model import UNKNOWN_FORMAT, ServedModel
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.execution.parallelism import with_fewest_ranks
 from kvferry.engine.execution.sizing import size_cache
@@ -14,10 +15,12 @@ from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.loading.source import ModelSource
 from kvferry.engine.settings import AUTO_RANKS
 from kvferry.engine.text.tokenizer import Tokenizer
-from kvferry.engine.text.tools import FORMATS, format_of
+from kvferry.engine.text.tools import FormatName, ReasoningName, format_of, markers_of, reasoning_of
 from kvferry.kernels.platform import Platform
 
 UNLIMITED = 1 << 60
+
+logger = logging.getLogger(__name__)
 
 
 def anchored(settings: AppSettings) -> AppSettings:
@@ -49,9 +52,26 @@ def with_ranks(settings: AppSettings, platforms: Mapping[str, Platform]) -> AppS
 def describe_model(settings: AppSettings, resolved: ResolvedConfig, tokenizer: Tokenizer, context: int) -> ServedModel:
     spec = resolved.spec
     limits, embedding = resolved.limits(context, tokenizer.eos_ids), read_embedding_config(resolved.source)
-    tool_format = format_of(tokenizer.template) if settings.tool_call_format == "auto" else settings.tool_call_format
-    markers = {token: text for token, text in tokenizer.special_tokens.items() if text in FORMATS[tool_format].markers}
-    return ServedModel(settings, resolved.tokenizer_source, limits, spec.output_size, embedding, tool_format, markers)
+    tool_format, reasoning_format = choose_formats(settings, tokenizer.template)
+    texts = markers_of(tool_format, reasoning_format)
+    markers = {token: text for token, text in tokenizer.special_tokens.items() if any(text in each for each in texts)}
+    source, size = resolved.tokenizer_source, spec.output_size
+    return ServedModel(settings, source, limits, size, embedding, tool_format, reasoning_format, markers)
+
+
+def choose_formats(settings: AppSettings, template: str) -> tuple[FormatName | None, ReasoningName | None]:
+    calls = format_of(template) if settings.tool_call_format == "auto" else settings.tool_call_format
+    if calls is None:
+        logger.warning(UNKNOWN_FORMAT)
+    if settings.reasoning_format == "none":
+        return calls, None
+    reasoning = reasoning_of(template) if settings.reasoning_format == "auto" else settings.reasoning_format
+    if reasoning and (reasoning == "harmony") != (calls == "harmony"):
+        raise ConfigError(
+            f"tool_call_format is {calls or 'unknown'} and reasoning_format is {reasoning}, but Harmony shapes a whole "
+            "reply. Set both to harmony, or neither."
+        )
+    return calls, reasoning
 
 
 def resolve_pools(settings: AppSettings, platforms: Mapping[str, Platform]) -> dict[str, ResolvedConfig]:

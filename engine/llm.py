@@ -209,6 +209,8 @@ class LLM:
         if constraint := params.structured_outputs:
             grammar = self._check_grammar(f"start: {expression(constraint)}", "structured_outputs")
             request = replace(request, grammar=grammar)
+        if params.bad_words:
+            request = replace(request, bad_words=self._need_tokenizer().bad_words(params.bad_words))
         choices = [CompletionOutput(choice) for choice in request.choices]
         return request, RequestOutput(request.id, text, ids, choices, RequestMetrics(time.monotonic()))
 

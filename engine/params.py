@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 
 
 class StructuredOutputsParams(BaseModel):
-    """What a reply is held to: a JSON schema, a regular expression or a list of choices. Set exactly one."""
+    """What a reply is held to: a JSON schema, a regular expression, a list of choices or a grammar. Set exactly one."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, validate_by_name=True, serialize_by_alias=True)
 
@@ -15,6 +15,7 @@ class StructuredOutputsParams(BaseModel):
     json_object: bool | None = None
     regex: str | None = None
     choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+    grammar: str | None = None  # in GBNF or Lark
 
     @field_validator("json_schema", mode="before")
     @classmethod
@@ -26,9 +27,14 @@ class StructuredOutputsParams(BaseModel):
 
     @model_validator(mode="after")
     def _exactly_one(self) -> Self:
-        if sum(each is not None for each in (self.json_schema, self.json_object or None, self.regex, self.choice)) != 1:
-            raise ValueError("Set exactly one of json, json_object, regex and choice")
+        given = (self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar)
+        if sum(each is not None for each in given) != 1:
+            raise ValueError("Set exactly one of json, json_object, regex, choice and grammar")
         return self
+
+    @property
+    def is_json(self) -> bool:
+        return self.json_schema is not None or bool(self.json_object)
 
 
 class SamplingParams(BaseModel):
@@ -54,8 +60,9 @@ class SamplingParams(BaseModel):
     logprobs: int | None = Field(default=None, ge=0)
     prompt_logprobs: int | None = Field(default=None, ge=0)
     structured_outputs: StructuredOutputsParams | None = None
+    bad_words: list[Annotated[str, Field(pattern=r"\S")]] = Field(default=[], fail_fast=True)
 
-    @field_validator("stop", "stop_token_ids", mode="before")
+    @field_validator("stop", "stop_token_ids", "bad_words", mode="before")
     @classmethod
     def _as_list(cls, given: Any) -> Any:
         return [] if given in (None, "") else [given] if isinstance(given, str) else given

@@ -19,6 +19,17 @@ class Embedding(NamedTuple):
     normalize: bool
 
 
+class ThinkingSpan(NamedTuple):
+    """How a model marks its thinking, and what one request makes of it."""
+
+    opener: str
+    closer: str
+    gap: str = ""  # the white space that follows the closer
+    anywhere: bool = False  # it may begin later than at the start of a reply
+    start: Literal["before", "inside", "after"] = "before"  # where the prompt leaves off
+    budget: int | None = None  # in tokens; a request that has one needs a grammar
+
+
 @dataclass(frozen=True)
 class Request:
     """All that is needed to run a request, or to continue it on any replica with the same tokens."""
@@ -36,6 +47,7 @@ class Request:
     embedding: Embedding | None = None  # it asks for one, and for no tokens
     priority: int = 0  # a lower one is admitted and computed sooner, and preempted later
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply may not complete
+    thinking: ThinkingSpan | None = None
 
 
 class TokenLogprobs(NamedTuple):
@@ -67,6 +79,7 @@ class TokenEvent:
     text: str = ""
     offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's text, with logprobs
     spellings: dict[int, bytes] = field(default_factory=dict)  # of every token that has a logprob
+    thinking_tokens: int = 0  # how many of the choice's tokens so far were thinking
 
 
 @dataclass(frozen=True)
@@ -99,9 +112,10 @@ class Limits:
         self.check_ids(prompt, "prompt")
         self.check_ids(params.logit_bias, "logit_bias")
         self.check_ids(params.stop_token_ids, "stop_token_ids")
-        settled = {
+        settled: dict[str, Any] = {
             "max_tokens": room if params.max_tokens is None else min(params.max_tokens, room),
             "structured_outputs": None,  # the engine goes by `grammar`
+            "bad_words": [],  # and by the request's tokens for these
             "seed": seeds.getrandbits(63) if params.seed is None else params.seed,
         }
         eos_ids = () if params.ignore_eos else self.end_tokens
@@ -110,12 +124,10 @@ class Limits:
         return Request(request_id, list(prompt), params.model_copy(update=settled), stop_ids, choices, salt)
 
     def too_long(self, prompt_tokens: int, reply_tokens: int) -> InvalidRequest:
-        return InvalidRequest(
-            f"The maximum context length is {self.max_model_len} tokens, but this request needs "
-            f"{prompt_tokens + reply_tokens}: {prompt_tokens} in the prompt and {int(reply_tokens)} in the reply. "
-            "Shorten the prompt, or ask for fewer tokens.",
-            "prompt",
-            "context_length_exceeded",
+        return context_overflow(
+            self.max_model_len,
+            f"this request needs {prompt_tokens + reply_tokens}: {prompt_tokens} in the prompt and "
+            f"{int(reply_tokens)} in the reply. Shorten the prompt, or ask for fewer tokens.",
         )
 
     def _with_defaults(self, params: SamplingParams) -> SamplingParams:
@@ -133,3 +145,9 @@ class Limits:
                     f"Token id {token} in {param} is outside the vocabulary. Use ids from 0 to {self.vocab_size - 1}.",
                     param,
                 )
+
+
+def context_overflow(limit: int, excess: str, param: str = "prompt") -> InvalidRequest:
+    """It begins with OpenAI's words, by which litellm and other clients know to shorten a conversation."""
+    message = f"This model's maximum context length is {limit} tokens, but {excess}"
+    return InvalidRequest(message, param, "context_length_exceeded")

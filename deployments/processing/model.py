@@ -1,13 +1,19 @@
 """What the ingress and the tokenizer know of the model that they serve."""
 
 from dataclasses import dataclass
+from typing import get_args
 
 from kvferry.cluster.config import AppSettings
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.loading.embedding import EmbeddingConfig
 from kvferry.engine.loading.source import ModelSource
 from kvferry.engine.request import Limits
-from kvferry.engine.text.tools import FormatName
+from kvferry.engine.text.tools import FormatName, ReasoningName
+
+UNKNOWN_FORMAT = (
+    "This model's chat template has a tool-call format that kvferry doesn't know, so it can't take tools. If the model "
+    f"writes one of these, set tool_call_format to it: {', '.join(get_args(FormatName))}."
+)
 
 
 @dataclass(frozen=True)
@@ -17,8 +23,9 @@ class ServedModel:
     limits: Limits
     embedding_size: int
     embedding: EmbeddingConfig
-    tool_format: FormatName
-    call_markers: dict[int, str]  # the special tokens that this format has
+    tool_format: FormatName | None  # None if its template has one that we don't know
+    reasoning_format: ReasoningName | None
+    markers: dict[int, str]  # the special tokens that those formats have
 
     @property
     def name(self) -> str:

@@ -4,7 +4,6 @@ import json
 import random
 import uuid
 from dataclasses import replace
-from functools import partial
 
 from kvferry.deployments.processing.model import ServedModel
 from kvferry.deployments.processing.reply import Reply
@@ -12,7 +11,8 @@ from kvferry.deployments.processing.request import InferenceRequest
 from kvferry.deployments.processing.text import Encoded
 from kvferry.deployments.refusals import over_limit
 from kvferry.engine.errors import InvalidRequest
-from kvferry.engine.text.tools import FORMATS, CallParser
+from kvferry.engine.text.parser import ReplyForm
+from kvferry.engine.text.tools import FORMATS
 
 
 class Processor:
@@ -28,33 +28,62 @@ class Processor:
         constraint = params.structured_outputs
         tools = [[tool.schema, tool.grammar] for tool in request.tool_use.callable]
         schemas = json.dumps([constraint and constraint.model_dump(), tools]) if request.is_constrained else ""
+        field = "tools" if tools else request.constraint_field
         for count, what, key, param in (
             (prompts, "There are {:,} prompts", "max_prompts", "prompt"),
             (params.n, "n is {:,}", "max_n", "n"),
             (prompts * params.n, "The prompts times n are {:,}", "max_choices", "n"),
             (len(params.stop), "There are {:,} stop strings", "max_stop_strings", "stop"),
             (max(map(len, params.stop), default=0), "A stop string has {:,} characters", "max_stop_length", "stop"),
+            (len(params.bad_words), "There are {:,} bad words", "max_bad_words", "bad_words"),
+            (max(map(len, params.bad_words), default=0), "A word has {:,} characters", "max_stop_length", "bad_words"),
+            (params.prompt_logprobs or 0, "{:,} logprobs are asked for", "max_logprobs", "logprobs"),
             (params.logprobs or 0, "{:,} logprobs are asked for", "max_logprobs", "logprobs"),
-            (len(schemas), "The constraint has {:,} bytes", "max_schema_size", request.constraint_field),
+            (len(schemas), "The constraint has {:,} bytes", "max_schema_size", field),
         ):
             if count > getattr(limits, key):
                 raise over_limit(what.format(count), key, limits, param)
+        if (kept := request.truncate_prompt_tokens) is not None and kept < 1 and kept != -1:
+            message = f"truncate_prompt_tokens is {kept}. Give at least 1, or -1 for all that fit."
+            raise InvalidRequest(message, "truncate_prompt_tokens")
         if not (request.prompts and all(request.prompts)):
             raise InvalidRequest("The prompt is empty. Give some text, or at least one token.", "prompt")
 
     def prepare(self, request: InferenceRequest, encoded: Encoded) -> Reply:
-        model, params, name = self._model, request.params, uuid.uuid4().hex
-        names = [tool.name for tool in request.tool_use.callable]
+        model, params, limits = self._model, request.params, self._model.limits
+        kept = request.kept_tokens(limits.max_model_len)
+        part = slice(None, kept) if request.embed else slice(kept and -kept, None)
+        prompts = [prompt[part] for prompt in encoded.prompts]
         # A length that the client has set is refused if it overruns the context. A default is cut.
-        asked = (params.max_tokens or 0) if "max_tokens" in params.model_fields_set else None
-        for prompt in encoded.prompts:
-            if asked is not None and len(prompt) + asked > model.limits.max_model_len:
-                raise model.limits.too_long(len(prompt), asked)
-        markers = model.call_markers if names and params.skip_special_tokens else {}
-        embedding = model.embedding.for_request(model.settings.pooling) if request.embed else None
-        requests = []
-        for number, prompt in enumerate(encoded.prompts):
-            plain = model.limits.make_request(f"{name}-{number}", prompt, params, self._seeds, request.cache_salt)
-            requests.append(replace(plain, grammar=encoded.grammar, shown_ids=frozenset(markers), embedding=embedding))
-        parser = partial(CallParser, FORMATS[model.tool_format], names, list(markers.values()))
-        return Reply(request.name or name, model.name, requests, encoded.echoes, parser if names else None)
+        if "max_tokens" in params.model_fields_set and not request.cut_max_tokens:
+            for prompt in prompts:
+                if len(prompt) + (params.max_tokens or 0) > limits.max_model_len:
+                    raise limits.too_long(len(prompt), params.max_tokens or 0)
+        form = self._form(request, encoded)
+        ends = form.format.ends if form and form.tools and not params.ignore_eos else ()
+        end_ids = {token for token, text in model.markers.items() if text in ends}
+        name, requests = uuid.uuid4().hex, []  # the engine's ids must differ, whatever a client names its requests
+        for number, prompt in enumerate(prompts):
+            plain = limits.make_request(f"{name}-{number}", prompt, params, self._seeds, request.cache_salt)
+            requests.append(
+                replace(
+                    plain,
+                    stop_ids=plain.stop_ids | end_ids,
+                    grammar=encoded.grammar,
+                    shown_ids=frozenset(model.markers if form else ()),
+                    embedding=model.embedding.for_request(model.settings.pooling) if request.embed else None,
+                    priority=request.priority,
+                    bad_words=encoded.bad_words,
+                    thinking=encoded.thinking,
+                )
+            )
+        return Reply(request.name or name, model.name, requests, encoded.echoes, form)
+
+    def _form(self, request: InferenceRequest, encoded: Encoded) -> ReplyForm | None:
+        """None if the reply is plain text."""
+        tools = tuple(request.tool_use.callable)
+        if not (tools or encoded.thinking):
+            return None
+        hidden = tuple(self._model.markers.values()) if request.params.skip_special_tokens else ()
+        calls = FORMATS[self._model.tool_format or "hermes"]
+        return ReplyForm(calls, tools, encoded.constrained, encoded.thinking, hidden)

@@ -1,13 +1,16 @@
 """Turns the engine's events into the one stream of deltas that every protocol writes from."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Callable, Sequence
+import string
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from kvferry.engine.request import Request, TokenEvent
-from kvferry.engine.text.parts import Arguments, CallStart, Part, Text
-from kvferry.engine.text.tools import CallParser
+from kvferry.engine.text.parser import ReplyForm, ReplyParser
+from kvferry.engine.text.parts import Part, Text
+
+ID_CHARACTERS = string.ascii_letters + string.digits
 
 
 class Echo(NamedTuple):
@@ -36,39 +39,44 @@ class Reply:
     """The engine's requests for one `InferenceRequest`, and what has come of them."""
 
     def __init__(
-        self,
-        name: str,
-        model: str,
-        requests: Sequence[Request],
-        echoes: Sequence[Echo],
-        parser: Callable[[], CallParser] | None,
+        self, name: str, model: str, requests: Sequence[Request], echoes: Sequence[Echo], form: ReplyForm | None
     ) -> None:
         self.name, self.model, self.requests, self.echoes = name, model, requests, echoes
         self.params = requests[0].params
         self.prompt_tokens = sum(len(request.prompt) for request in requests)
         self.completion_tokens = 0
-        self.reasoning_tokens = 0  # those of the completion tokens that were thinking
         self._first_index = {request.id: number * self.params.n for number, request in enumerate(requests)}
-        self._parsers = [parser() for _ in range(len(requests) * self.params.n)] if parser else None
-        self._calls: Counter[int] = Counter()
+        choices = range(len(requests) * self.params.n)
+        self._parsers = [ReplyParser(form, partial(_call_id, name, choice)) for choice in choices] if form else None
         self._cached: dict[str, int] = {}
+        self._thought: dict[int, int] = {}
 
     @property
     def cached_tokens(self) -> int:
         return sum(self._cached.values())
 
+    @property
+    def reasoning_tokens(self) -> int:
+        """Those of the completion tokens that were thinking."""
+        return sum(self._thought.values())
+
     def read(self, event: TokenEvent) -> Delta:
         """Call it once for each event, in order."""
         self.completion_tokens += len(event.token_ids)
         self._cached.setdefault(event.request_id, event.cached_tokens)
-        index = self._first_index[event.request_id] + event.choice
+        index, finish_reason = self._first_index[event.request_id] + event.choice, event.finish_reason
         if not self._parsers:
-            return Delta(index, [Text(event.text)] if event.text else [], event.finish_reason, event)
-        text, calls = self._parsers[index].feed(event.text, last=bool(event.finish_reason))
-        parts: list[Part] = [Text(text)] if text else []
-        for number, call in enumerate(calls, self._calls[index]):
-            call_id = hashlib.sha256(f"{self.name} {index} {number}".encode()).hexdigest()[:9]
-            parts += [CallStart(number, call_id, call.name), Arguments(number, call.arguments)]
-        self._calls[index] += len(calls)
-        called = self._calls[index] and event.finish_reason == "stop"
-        return Delta(index, parts, "tool_calls" if called else event.finish_reason, event)
+            return Delta(index, [Text(event.text)] if event.text else [], finish_reason, event)
+        if event.thinking_tokens:
+            self._thought[index] = event.thinking_tokens
+        parser = self._parsers[index]
+        parts = parser.feed(event.text, last=bool(finish_reason))
+        return Delta(
+            index, parts, "tool_calls" if finish_reason == "stop" and parser.has_called else finish_reason, event
+        )
+
+
+def _call_id(reply: str, choice: int, number: int) -> str:
+    """Nine letters and digits, which is all that Mistral's templates accept."""
+    digest = hashlib.sha256(ascii((reply, choice, number)).encode()).digest()
+    return "".join(ID_CHARACTERS[byte % len(ID_CHARACTERS)] for byte in digest[:9])

@@ -13,6 +13,7 @@ from kvferry.engine.text.tool_use import ToolUse
 
 MessageRole = Literal["system", "developer", "user", "assistant", "tool", "function"]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+RESERVED_VARIABLES = {"self", "chat_template", "conversation", "messages", "tokenize", "return_dict", "tools"}
 USUAL_MAX_TOKENS: int = SamplingParams.model_fields["max_tokens"].default
 
 
@@ -24,6 +25,12 @@ class Thinking:
     effort: Effort | None = None  # "none" turns thinking off, and the others turn it on
     budget: int | None = None  # the most tokens that a choice may think for
 
+    @property
+    def is_on(self) -> bool | None:
+        if self.enabled is not None or self.effort is None:
+            return self.enabled
+        return self.effort != "none"
+
 
 @dataclass(frozen=True)
 class Conversation:
@@ -33,6 +40,11 @@ class Conversation:
     variables: Mapping[str, Any] = field(default_factory=dict)  # for the chat template
     tool_use: ToolUse = field(default_factory=ToolUse)
     thinking: Thinking = Thinking()
+
+    def __post_init__(self) -> None:
+        if reserved := self.variables.keys() & RESERVED_VARIABLES:
+            message = f"chat_template_kwargs has '{min(reserved)}', which is not a template variable. Leave it out."
+            raise InvalidRequest(message, "chat_template_kwargs")
 
 
 Prompt = str | list[int] | Conversation
@@ -52,7 +64,8 @@ class InferenceRequest:
     constraint_field: str = "structured_outputs"  # what an error calls the constraint
     name: str | None = None  # the reply's, from which its ids derive; random by default
     priority: int = 0  # lower goes first
-    truncate_prompt_tokens: int | None = None  # keeps this many of a prompt's last tokens; -1 keeps all that fit
+    truncate_prompt_tokens: int | None = None  # -1 keeps all that fit
+    cut_max_tokens: bool = False  # a max_tokens that overruns the context is cut, not refused
 
     @property
     def conversation(self) -> Conversation | None:
@@ -68,7 +81,15 @@ class InferenceRequest:
 
     @property
     def needs_tokenizer(self) -> bool:
-        return self.echo or self.is_constrained or not all(isinstance(prompt, list) for prompt in self.prompts)
+        has_text = not all(isinstance(prompt, list) for prompt in self.prompts)
+        return has_text or self.echo or self.is_constrained or bool(self.params.bad_words)
+
+    def kept_tokens(self, context: int) -> int | None:
+        """How many of a prompt's tokens to keep, or None for all: the last, or for an embedding the first."""
+        if self.truncate_prompt_tokens != -1:
+            return self.truncate_prompt_tokens
+        wanted = self.params.max_tokens
+        return max(1, context - (max(1, self.params.min_tokens) if wanted is None else wanted))
 
 
 def sampling_params(given: Mapping[str, Any], chat: bool) -> SamplingParams:

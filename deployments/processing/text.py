@@ -3,17 +3,21 @@
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvferry.deployments.processing.model import ServedModel
+from kvferry.deployments.processing.model import UNKNOWN_FORMAT, ServedModel
 from kvferry.deployments.processing.reply import Echo
 from kvferry.deployments.processing.request import Conversation, InferenceRequest, Prompt
+from kvferry.deployments.processing.thinking import ThinkingControl
 from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.request import ThinkingSpan, context_overflow
 from kvferry.engine.sampling.grammar_check import GrammarCheck
-from kvferry.engine.sampling.grammars import Grammars, call_grammar, expression
+from kvferry.engine.sampling.grammars import UNCONSTRAINED, Grammars, expression
 from kvferry.engine.text.detokenizer import IncrementalDecoder
-from kvferry.engine.text.tools import FORMATS, ToolUse
+from kvferry.engine.text.parser import ReplyForm
+from kvferry.engine.text.tools import FORMATS
 
 if TYPE_CHECKING:  # the ingress knows these classes, and has no use for transformers
     from kvferry.engine.text.tokenizer import Tokenizer
@@ -23,6 +27,9 @@ class Encoded(NamedTuple):
     prompts: list[list[int]]
     echoes: Sequence[Echo] = ()
     grammar: str | None = None
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    thinking: ThinkingSpan | None = None
+    constrained: frozenset[str] = frozenset()  # the tools whose schemas the grammar enforces
 
 
 class TextProcessor:
@@ -30,39 +37,49 @@ class TextProcessor:
 
     def __init__(self, model: ServedModel, tokenizer: "Tokenizer") -> None:
         self._model, self._tokenizer = model, tokenizer
+        self._thinking = ThinkingControl(model.reasoning_format, tokenizer.template)
 
     def encode(self, request: InferenceRequest) -> Encoded:
-        prompts = [self._ids(prompt, request) for prompt in request.prompts]
-        pairs = zip(request.prompts, prompts, strict=True)
-        echoes = [self._echo(prompt, ids, request) for prompt, ids in pairs] if request.echo else []
-        return Encoded(prompts, echoes, self._grammar(request) if request.is_constrained else None)
-
-    def _ids(self, prompt: Prompt, request: InferenceRequest) -> list[int]:
-        tokenizer, embedding, context = self._tokenizer, self._model.embedding, self._model.limits.max_model_len
-        if isinstance(prompt, list):
-            return prompt
-        is_chat = isinstance(prompt, Conversation)
-        text = self._render(prompt) if isinstance(prompt, Conversation) else prompt
-        # A text that can't fit is refused before time is spent on encoding it.
-        least = -(-len(text) // tokenizer.longest_token)
-        if least > context and not (request.embed and tokenizer.truncation(embedding, context)):
-            raise InvalidRequest(
-                f"The maximum context length is {context} tokens, but this text of {len(text)} characters "
-                f"has at least {least}. Shorten it.",
-                "prompt",
-                "context_length_exceeded",
-            )
-        if request.embed:
-            return tokenizer.encode_for_embedding(text, embedding, context, request.add_special_tokens)
-        return tokenizer.encode(text, request.add_special_tokens and not is_chat)
+        given, thinking = request.prompts, None
+        if conversation := request.conversation:
+            text = self._render(conversation)
+            given, thinking = [text], self._thinking.span(conversation, text, request.params.max_tokens)
+        prompts = [self._ids(prompt, request) for prompt in given]
+        echoes = [self._echo(*pair, request) for pair in zip(given, prompts, strict=True)] if request.echo else []
+        grammar, constrained = self._grammar(request, thinking)
+        return Encoded(
+            prompts, echoes, grammar, self._tokenizer.bad_words(request.params.bad_words), thinking, constrained
+        )
 
     def _render(self, conversation: Conversation) -> str:
         tools = [tool.for_template() for tool in conversation.tool_use.tools]
-        return self._tokenizer.render(conversation.messages, **{**conversation.variables, "tools": tools})
+        if tools and self._model.tool_format is None:
+            raise InvalidRequest(UNKNOWN_FORMAT, "tools")
+        variables = {**self._thinking.variables(conversation.thinking), **conversation.variables}
+        return self._tokenizer.render(conversation.messages, tools=tools, **variables)
+
+    def _ids(self, prompt: Prompt, request: InferenceRequest) -> list[int]:
+        tokenizer, embedding, context = self._tokenizer, self._model.embedding, self._model.limits.max_model_len
+        if not isinstance(prompt, str):
+            assert isinstance(prompt, list), "A conversation is a request's only prompt."
+            return prompt
+        kept = request.kept_tokens(context)
+        # A text that can't fit is refused before time is spent on encoding it.
+        least = -(-len(prompt) // tokenizer.longest_token)
+        is_cut = (kept and kept <= context) or (request.embed and tokenizer.truncation(embedding, context))
+        if least > context and not is_cut:
+            raise context_overflow(context, f"this text of {len(prompt)} characters has at least {least}. Shorten it.")
+        if request.embed:
+            return tokenizer.encode_for_embedding(prompt, embedding, context, request.add_special_tokens, kept)
+        if kept:  # the rest can't matter, and would take long to encode
+            prompt = prompt[-2 * kept * tokenizer.longest_token :]
+        return tokenizer.encode(prompt, request.add_special_tokens and not request.conversation)
 
     def _echo(self, prompt: Prompt, ids: list[int], request: InferenceRequest) -> Echo:
         """Only a request for logprobs gets offsets."""
         tokenizer, limits = self._tokenizer, self._model.limits
+        if (kept := request.kept_tokens(limits.max_model_len)) and len(ids) > kept:
+            prompt = ids = ids[-kept:]
         if not 0 < len(ids) <= limits.max_model_len:
             return Echo("", b"", [])  # the request is about to be refused
         limits.check_ids(ids, "prompt")
@@ -77,13 +94,29 @@ class TextProcessor:
             offsets.append(decoder.offset(token))
         return Echo("".join(pieces) + decoder.flush(), tokenizer.spelling(ids[0]), offsets)
 
-    def _grammar(self, request: InferenceRequest) -> str:
-        constraint, kind = request.params.structured_outputs, FORMATS[self._model.tool_format]
-        reply = expression(constraint) if constraint else None
-        use = request.tool_use
-        held = ToolUse({tool.name: tool.schema for tool in use.callable}, use.choice == "required", use.parallel)
-        calls = use.callable and call_grammar(held, kind, self._check.grammars.marker, reply)
-        return self._check(calls or f"start: {reply}", request.constraint_field)
+    def _grammar(self, request: InferenceRequest, thinking: ThinkingSpan | None) -> tuple[str | None, frozenset[str]]:
+        """It comes with the names of the tools whose schemas it enforces."""
+        constraint, use = request.params.structured_outputs, request.tool_use
+        if not request.is_constrained:
+            return UNCONSTRAINED if thinking and thinking.budget is not None else None, frozenset()
+        if constraint and not request.conversation:
+            return self._check(f"start: {expression(constraint)}", request.constraint_field), frozenset()
+        form = ReplyForm(FORMATS[self._model.tool_format or "hermes"], thinking=thinking)
+        field = "tools" if use.callable else request.constraint_field
+
+        def enforcing(names: frozenset[str]) -> tuple[str, frozenset[str]]:
+            grammar = self._check.grammars.of_reply(replace(form, constrained=names), use, constraint)
+            return self._check(grammar, field), names
+
+        everything = frozenset(tool.name for tool in use.callable)
+        promised = frozenset(tool.name for tool in use.callable if tool.strict or tool.custom)
+        try:
+            return enforcing(everything)
+        except InvalidRequest:
+            # An agent sends whatever schemas its tools have, and one that isn't strict needs no enforcing.
+            if use.choice == "required" or promised == everything:
+                raise
+            return enforcing(promised)
 
     @cached_property
     def _check(self) -> GrammarCheck:

@@ -1,15 +1,19 @@
-"""Turns constraints into llguidance's Lark grammars, and follows a reply through one."""
+"""Turns constraints into llguidance's Lark grammars, and those into matchers."""
 
 import json
-import re
-from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.params import StructuredOutputsParams
 from kvferry.engine.request import Limits, Request
-from kvferry.engine.sampling.schemas import Unenforceable, enforceable
-from kvferry.engine.text.tools import CallFormat, ToolUse
+from kvferry.engine.sampling.matcher import GrammarMatcher as GrammarMatcher
+from kvferry.engine.sampling.matcher import ThinkingBudget, reason
+from kvferry.engine.sampling.schemas import enforceable
+from kvferry.engine.text.formats.base import Answer
+from kvferry.engine.text.lark import Lark, Schema, Unenforceable, literal, regex
+from kvferry.engine.text.parser import ReplyForm
+from kvferry.engine.text.tool_use import ToolUse
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -20,82 +24,49 @@ if TYPE_CHECKING:
 JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # It starts a line, which no literal can. llguidance knows no such directive, so the grammar never compiles.
 REFUSAL = "\n%refused "
+UNCONSTRAINED = "start: <[*]>*"  # for a request that only has a thinking budget
+MAX_GBNF_RULES = 1000  # converting them takes quadratic time
 
 
-def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def json_value(schema: dict[str, Any]) -> str:
-    """A Lark item for the schema. If there is none, it is an item for which `Grammars.problem` gives the reason."""
+def json_value(schema: Any, root: Schema | None = None) -> str:
+    """A Lark item for a schema, or a part of `root`. If there is none, `Grammars.problem` will give the reason."""
     try:
-        plain = json.loads(json.dumps(schema))  # a schema made in Python may hold tuples and shared parts
-        return f"%json {json.dumps(enforceable(plain) | {'x-guidance': JSON_STYLE})}"
+        if root is None or root is schema:
+            root = schema = json.loads(json.dumps(schema))  # a schema made in Python may hold tuples and shared parts
+        return f"%json {json.dumps(enforceable(schema, root) | {'x-guidance': JSON_STYLE})}"
     except Unenforceable as error:
-        reason = str(error)
+        cause = str(error)
     except RecursionError:
-        reason = "it is nested too deeply, or is defined as itself"
+        cause = "it is nested too deeply, or is defined as itself"
     except (AttributeError, TypeError, ValueError) as error:
-        reason = f"a keyword has the wrong kind of value ({str(error)[:200]})"
-    return f"{REFUSAL}{reason}\n"
+        cause = f"a keyword has the wrong kind of value ({str(error)[:200]})"
+    return _refusal(cause)
 
 
 def expression(constraint: StructuredOutputsParams) -> str:
     """The right side of a Lark rule."""
-    from llguidance import regex_to_lark
-
     if constraint.choice:
         return " | ".join(map(literal, constraint.choice))
     if constraint.regex is not None:
-        return f"/{regex_to_lark(constraint.regex)}/" if constraint.regex else '""'
+        return regex(constraint.regex)
+    if constraint.grammar is not None:
+        return _nested_grammar(constraint.grammar)
     return json_value({"type": "object"} if constraint.json_schema is None else constraint.json_schema)
 
 
-def call_grammar(use: ToolUse, kind: CallFormat, marker: Callable[[str], str], otherwise: str | None) -> str:
-    """Where calls are optional, the reply may instead match `otherwise`, or be any text with no call."""
-    calls = re.sub(r"\([^()]*\)MORE", lambda more: more[0].replace("MORE", "*") if use.parallel else "", kind.grammar)
-    for name, text in (("OPEN", kind.opener), ("CLOSE", kind.closer)):
-        calls = calls.replace(name, marker(text)) if name in calls else calls
-    rules = ["start: calls" if use.required else "start: calls | other", f"calls: {calls}"]
-    rules.append("call: " + " | ".join(f"call{number}" for number in range(len(use.parameters))))
-    for number, (name, schema) in enumerate(use.parameters.items()):
-        head = f'{{"name": {json.dumps(name)}, "{kind.arguments_key}": '
-        rules += [f'call{number}: {literal(head)} arguments{number} "}}"', f"arguments{number}: {json_value(schema)}"]
-    if not use.required:
-        anything = r"/[^{\s](?s:.*)/" if kind.bare else "/(?s:.+)/"
-        rules += [f"other: {otherwise or 'TEXT'}", f"TEXT: {anything} & ~(/(?s:.*)/ {literal(kind.opener)} /(?s:.*)/)"]
-    return "\n".join(rules)
+def _nested_grammar(grammar: str) -> str:
+    from llguidance.gbnf_to_lark import any_to_lark
+
+    if grammar.count("::=") > MAX_GBNF_RULES:
+        return _refusal(f"it has over {MAX_GBNF_RULES} rules of GBNF, and only Lark may have more")
+    try:
+        return f"%lark {{\n{any_to_lark(grammar)}\n}}"
+    except Exception as error:  # it has no error type of its own
+        return _refusal(f"it is neither Lark with a 'start' rule nor GBNF with a 'root' ({str(error)[:200]})")
 
 
-class GrammarMatcher:
-    """One choice's place in its grammar."""
-
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
-
-    @property
-    def is_over(self) -> bool:
-        return self._matcher.is_stopped()
-
-    @property
-    def error(self) -> str | None:
-        if not self._matcher.is_error():
-            return None
-        return f"The constraint can't be followed any further: {_reason(self._matcher)}. Simplify it."
-
-    def allowed(self, banned: Iterable[int]) -> bytes:
-        """A bit for each token. A ban that would leave none is lifted."""
-        mask = self._matcher.compute_bitmask()
-        fewer = bytearray(mask)
-        for token in banned:
-            fewer[token // 8] &= ~(1 << token % 8)
-        return bytes(fewer) if fewer.strip(b"\0") else mask
-
-    def advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-
-    def copy(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._matcher.deep_copy())
+def _refusal(cause: str) -> str:
+    return f"{REFUSAL}{' '.join(cause.split())}\n"
 
 
 class Grammars:
@@ -114,10 +85,34 @@ class Grammars:
     def of(cls, source: "ModelSource", limits: Limits) -> "Grammars":
         return cls(_tokenizer_json(source), limits.vocab_size, limits.end_tokens)
 
-    def marker(self, text: str) -> str:
-        """A Lark item for text that may be one special token, which no literal matches."""
-        token, *more = self._vocabulary.tokenize_str(text, parse_special=True)
-        return f"<[{token}]>" if not more and self._vocabulary.is_special_token(token) else literal(text)
+    def of_reply(self, form: ReplyForm, use: ToolUse, constraint: StructuredOutputsParams | None) -> str:
+        """The grammar of a reply to a conversation. It leaves thinking free."""
+        lark = Lark(self.split, self._special, json_value)
+        try:
+            answer = Answer(lark.rule(expression(constraint)), constraint.is_json) if constraint else None
+            return lark.grammar(form.format.reply_grammar(lark, use, form.constrained, form.thinking, answer))
+        except Unenforceable as error:
+            return _refusal(str(error))
+
+    def split(self, text: str) -> list[int | str]:
+        """The text's special tokens, and the texts between them."""
+        vocabulary = self._vocabulary
+        pieces: list[int | str] = []
+        tokens = vocabulary.tokenize_str(text, parse_special=True)
+        for token in filter(vocabulary.is_special_token, tokens):
+            before, found, rest = text.partition(vocabulary.decode_str([token]))
+            if found:  # or else it stands for a character that the vocabulary lacks
+                pieces += [before, token]
+                text = rest
+        return [piece for piece in (*pieces, text) if piece != ""]
+
+    @cached_property
+    def _special(self) -> list[int]:
+        vocabulary = self._vocabulary
+        ends = set(vocabulary.eos_tokens)
+        return [
+            token for token in filter(vocabulary.is_special_token, range(vocabulary.vocab_size)) if token not in ends
+        ]
 
     def problem(self, grammar: str) -> str | None:
         """This may crash or take minutes. `GrammarCheck` calls it safely."""
@@ -128,17 +123,20 @@ class Grammars:
         except UnicodeEncodeError:
             return "it has a lone surrogate"
         matcher.compute_bitmask()
-        return _reason(matcher) if matcher.is_error() else None
+        return reason(matcher) if matcher.is_error() else None
 
     def matchers(self, request: Request) -> dict[int, GrammarMatcher]:
         """For each choice, past the tokens that it already has."""
         assert request.grammar is not None
-        start = self._matcher(request.grammar)
-        matchers = {choice: start.deep_copy() for choice in request.choices}
+        thinking, vocabulary = request.thinking, self._vocabulary
+        budget = ThinkingBudget(thinking, vocabulary) if thinking and thinking.budget is not None else None
+        matcher = None if request.grammar == UNCONSTRAINED else self._matcher(request.grammar)
+        start = GrammarMatcher(matcher, budget, vocabulary.vocab_size)
+        matchers = {choice: start.copy() for choice in request.choices}
         for choice, tokens in request.choices.items():
-            if tokens:
-                matchers[choice].consume_tokens(tokens)
-        return {choice: GrammarMatcher(matcher) for choice, matcher in matchers.items()}
+            for token in tokens:
+                matchers[choice].advance(token)
+        return matchers
 
     def _matcher(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
@@ -176,14 +174,3 @@ def _tokenizer_json(source: "ModelSource") -> str:
     from kvferry.engine.text.tokenizer import Tokenizer
 
     return Tokenizer(source).as_json()
-
-
-def _reason(matcher: "LLMatcher") -> str:
-    """Without the lines that quote our grammar."""
-    lines = (
-        line.strip()
-        for line in matcher.get_error().splitlines()
-        if " | " not in line[:9] and "<non-verbose" not in line
-    )
-    reason = re.sub(r"^at \d+\(\d+\): ", "", " ".join(filter(None, lines))).rstrip(".")
-    return reason if len(reason) <= 300 else f"{reason[:150]} ... {reason[-150:]}"

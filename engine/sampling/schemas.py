@@ -10,7 +10,8 @@ from itertools import combinations
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urljoin
 
-Schema = dict[str, Any]
+from kvferry.engine.text.lark import Schema, Unenforceable
+
 Names = frozenset[str]
 
 CPU_SECONDS = 0.8
@@ -53,14 +54,13 @@ LOOK_AHEADS = {
 }
 
 
-class Unenforceable(Exception):
-    """Its text is the reason, as a clause."""
+def enforceable(schema: Any, within: Schema | None = None) -> Schema:
+    """The schema for llguidance. Each `$ref` in it points to a numbered definition, or to the root.
 
-
-def enforceable(schema: Schema) -> Schema:
-    """The schema for llguidance. Each `$ref` in it points to a numbered definition, or to the root."""
-    rewriter = _Rewriter(schema)
-    root = rewriter.rewrite(_closed(schema))
+    If it is a part of another schema, its references are read `within` that one.
+    """
+    rewriter = _Rewriter(schema if within is None else within, schema)
+    root = rewriter.rewrite(_closed(schema if isinstance(schema, dict) else {"allOf": [schema]}))
     # The list grows during the loop, so a long chain of references needs no recursion.
     definitions = {str(number): rewriter.rewrite(*each) for number, each in enumerate(rewriter.referred)}
     return {**root, "$defs": definitions}
@@ -107,9 +107,9 @@ class _Shape(NamedTuple):
 class _Rewriter:
     """Reads the user's schema and never changes it, so that every proof is about what the user wrote."""
 
-    def __init__(self, root: Schema) -> None:
+    def __init__(self, root: Schema, start: Any) -> None:
         self.referred: list[tuple[Any, Names]] = []
-        self._pointers: dict[tuple[int, Names], str] = {(id(root), frozenset()): "#"}
+        self._pointers: dict[tuple[int, Names], str] = {(id(start), frozenset()): "#"}
         self._deadline = time.thread_time() + CPU_SECONDS
         self._root, self._named = root, {"": root}
         self._bases: dict[int, str] = {}

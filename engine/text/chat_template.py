@@ -13,7 +13,8 @@ from functools import cached_property
 from typing import Any
 
 from kvferry.engine.errors import InvalidRequest
-from kvferry.engine.text.messages import Message
+from kvferry.engine.text.formats.base import CallFormat
+from kvferry.engine.text.messages import REASONING_KEYS, Message
 
 Render = Callable[..., str]  # takes messages and the template's variables, and raises `InvalidRequest`
 
@@ -33,8 +34,8 @@ ORDERS = {
 class ChatTemplate:
     """One template, for the requests that have tools or for those that don't."""
 
-    def __init__(self, render: Render, name: str, with_tools: bool) -> None:
-        self._render, self._name, self._with_tools = render, name, with_tools
+    def __init__(self, render: Render, name: str, with_tools: bool, calls: CallFormat) -> None:
+        self._render, self._name, self._with_tools, self._format = render, name, with_tools, calls
 
     def apply(self, messages: Sequence[Message], tools: Sequence[Message], **options: Any) -> str:
         """Write normalized messages as a prompt."""
@@ -90,11 +91,15 @@ class ChatTemplate:
 
     def _fit_calls(self, messages: list[Message]) -> list[Message]:
         if self._write_arguments is None:
-            return spell_out(messages)
+            return spell_out(messages, self._format)
         if not self._takes_long_ids:
             messages = [_with_short_ids(message) for message in messages]
         if not self._takes_parallel_calls:
             messages = _one_call_a_turn(messages)
+        if self._puts_text_after_results:
+            messages = [each for message in messages for each in _text_then_calls(message)]
+        if not self._takes_text_and_reasoning:
+            messages = [_text_as_reasoning(message) for message in messages]
         return [_with_arguments(message, self._write_arguments) for message in messages]
 
     # The probes.
@@ -143,6 +148,20 @@ class ChatTemplate:
     def _takes_parallel_calls(self) -> bool:
         return self._keeps_calls(2)
 
+    @cached_property
+    def _puts_text_after_results(self) -> bool:
+        """Gemma 4's does, and then ends the turn, so that the model is not asked to go on."""
+        text = self._probe_call_with({"content": "said-first"})
+        return text.find("said-first") > text.find("result-0")
+
+    @cached_property
+    def _takes_text_and_reasoning(self) -> bool:
+        return bool(self._probe_call_with(dict.fromkeys(("content", *REASONING_KEYS), "said-first")))
+
+    def _probe_call_with(self, fields: Message) -> str:
+        question, call, result = _calls(1, self._write_arguments or dict)
+        return self._probe([question, {**call, **fields}, result])
+
     def _keeps_calls(self, count: int, id_length: int = ID_LENGTH) -> bool:
         text = self._probe(_calls(count, self._write_arguments or dict, id_length))
         return all(f"{kind}-{number}" in text for number in range(count) for kind in ("argument", "result"))
@@ -166,18 +185,18 @@ def describe_tools(messages: list[Message], tools: Sequence[Message]) -> list[Me
     return [{**first, "content": content}, *rest]
 
 
-def spell_out(messages: Sequence[Message]) -> list[Message]:
-    """For a template that writes no calls: the calls and their results as text, in the Hermes format."""
+def spell_out(messages: Sequence[Message], calls: CallFormat) -> list[Message]:
+    """For a template that writes no calls: the calls and their results as text."""
     plain: list[Message] = []
     for message, before in zip(messages, [{}, *messages], strict=False):
         role, content = message["role"], message["content"]
-        for call in message.get("tool_calls", ()):
-            content = f"{content}\n<tool_call>\n{_json(call['function'])}\n</tool_call>".lstrip()
-        if role == "tool":
+        if "tool_calls" in message:
+            content = f"{content}\n{calls.write_calls([call['function'] for call in message['tool_calls']])}".lstrip()
+        if role == "tool" and not calls.has_tool_role:
             role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
             if before.get("role") == "tool":
                 content = f"{plain.pop()['content']}\n{content}"
-        plain.append({key: value for key, value in message.items() if key != "tool_calls"} | _turn(role, content))
+        plain.append(_without_calls(message) | _turn(role, content))
     return plain
 
 
@@ -198,6 +217,24 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
         pairs = itertools.zip_longest(turns if calls else [message], results)
         split += [each for pair in pairs for each in pair if each]
     return split
+
+
+def _text_then_calls(message: Message) -> list[Message]:
+    if not ("tool_calls" in message and message["content"]):
+        return [message]
+    return [_without_calls(message), _turn("assistant", "") | {"tool_calls": message["tool_calls"]}]
+
+
+def _text_as_reasoning(message: Message) -> Message:
+    """Harmony's template writes the text beside a call as reasoning, and refuses to be given both."""
+    if not ("tool_calls" in message and message.get("reasoning")):
+        return message
+    reasoning = "\n\n".join(filter(None, (message["reasoning"], message["content"])))
+    return {**message, **dict.fromkeys(REASONING_KEYS, reasoning), "content": ""}
+
+
+def _without_calls(message: Message) -> dict[str, Any]:
+    return {key: value for key, value in message.items() if key != "tool_calls"}
 
 
 def _with_short_ids(message: Message) -> Message:

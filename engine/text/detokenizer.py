@@ -8,6 +8,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import Protocol
 
 from kvferry.engine.request import Request, TokenEvent
+from kvferry.engine.text.thinking import ThinkingTracker
 
 INCOMPLETE = "\ufffd"
 CONTEXT_TOKENS = 8
@@ -98,6 +99,8 @@ class TextStream:
             vocabulary, request.prompt, request.params.skip_special_tokens, request.shown_ids
         )
         self._held = ""  # may be the beginning of a stop string
+        self._spelling = vocabulary.spelling
+        self.thinking = ThinkingTracker(request.thinking) if request.thinking else None
         self.tokens = 0
         for token in request.choices[choice]:
             self.add(token)
@@ -115,6 +118,8 @@ class TextStream:
         self.tokens += 1
         if self._is_left_out(token):
             return "", None
+        if self.thinking and not self.thinking.is_past:
+            self.thinking.add(self._spelling(token))
         old = len(self._held)
         text = self._held + self._decoder.add(token)
         if not params.stop:
@@ -172,6 +177,8 @@ class Detokenizer:
                 break
         else:
             event.text += stream.flush() if event.finish_reason else ""
+        if stream.thinking:
+            event.thinking_tokens = stream.thinking.tokens
         if event.finish_reason:
             del streams[event.choice]
             if not streams:

@@ -6,10 +6,13 @@ from contextlib import suppress
 from typing import Any
 
 from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.text.json_text import SURROGATE, quoted
+from kvferry.engine.text.tool_use import INPUT
 
 Message = Mapping[str, Any]
 # OpenAI's newer and older names for two roles. Open models' templates don't know them.
 ROLES = {"developer": "system", "function": "tool"}
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # clients send any of them, and templates read any
 
 
 def normalized(message: Message) -> Message:
@@ -22,6 +25,8 @@ def normalized(message: Message) -> Message:
     plain = {key: value for key, value in message.items() if key not in ("tool_calls", "function_call")}
     plain["role"] = ROLES.get(message["role"], message["role"])
     plain["content"] = _text(message.get("content") or message.get("refusal") or "")
+    if reasoning := next(filter(None, map(message.get, REASONING_KEYS)), None):
+        plain |= dict.fromkeys(REASONING_KEYS, _text(reasoning))
     older = [{"function": message["function_call"]}] if message.get("function_call") else []
     if calls := message.get("tool_calls") or older:
         plain["tool_calls"] = [_call(call) for call in calls]
@@ -42,6 +47,8 @@ def _text(content: Any) -> str:
 
 def _call(call: Any) -> Message:
     function = call.get("function", call) if isinstance(call, Mapping) else None
+    if isinstance(call, Mapping) and isinstance(custom := call.get("custom"), Mapping):
+        function = {"name": custom.get("name"), "arguments": {INPUT: custom.get("input") or ""}}
     if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
         raise InvalidRequest('Write each tool call as {"function": {"name": ..., "arguments": ...}}.', "messages")
     written = {"name": function["name"], "arguments": _arguments(function.get("arguments"))}
@@ -51,7 +58,9 @@ def _call(call: Any) -> Message:
 def _arguments(given: Any) -> Mapping[str, Any]:
     if isinstance(given, str):
         with suppress(ValueError, RecursionError):
-            given = json.loads(given.strip() or "{}")
+            read = json.loads(given.strip() or "{}")
+            # A model may have escaped half of a character, which no prompt can hold.
+            given = given if "\\u" in given and SURROGATE.search(quoted(read)) else read
     if isinstance(given, Mapping):
         return given
     # A model may have written something else, and many templates can only list an object's members.

@@ -12,8 +12,10 @@ from transformers.utils.chat_template_utils import get_json_schema
 from kvferry.engine.errors import ConfigError, InvalidRequest
 from kvferry.engine.loading.embedding import EmbeddingConfig
 from kvferry.engine.loading.source import ModelSource
+from kvferry.engine.request import context_overflow
 from kvferry.engine.text.chat_template import ChatTemplate
 from kvferry.engine.text.messages import Message, normalized
+from kvferry.engine.text.tools import FORMATS, format_of
 
 # Byte-level BPE writes each byte as a character: the printable ones as themselves, the others from U+0100 on.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -57,8 +59,9 @@ class Tokenizer:
     def template(self) -> str:
         """The chat template's text, or that of all of them if the model has several."""
         named = self._tokenizer.chat_template
-        chosen = named.get(self._chat_template) if isinstance(named, dict) else None
-        return str(chosen or self._chat_template or named or "")
+        if isinstance(named, dict):
+            return str(named.get(self._chat_template, self._chat_template) or "\n".join(named.values()))
+        return str(self._chat_template or named or "")
 
     def as_json(self) -> str:
         if self._backend is None:
@@ -79,6 +82,12 @@ class Tokenizer:
             ) from None
         return list(self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
+    def bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """The tokens of each word, both with and without a space before it."""
+        texts = (space + word.lstrip() for word in words for space in ("", " "))
+        runs = (tuple(self.encode(text, add_special_tokens=False)) for text in texts)
+        return tuple(dict.fromkeys(filter(None, runs)))
+
     def truncation(self, config: EmbeddingConfig, context: int) -> int | None:
         """The tokens to which an embedding model cuts a text. A smaller `context` refuses a long text instead."""
         usual = self._tokenizer.model_max_length
@@ -86,10 +95,11 @@ class Tokenizer:
         return limit if config.truncates and limit <= context else None
 
     def encode_for_embedding(
-        self, text: str, config: EmbeddingConfig, context: int, add_special_tokens: bool = True
+        self, text: str, config: EmbeddingConfig, context: int, add_special_tokens: bool = True, kept: int | None = None
     ) -> list[int]:
-        """Encode a text as sentence-transformers does for this model."""
-        limit, prompt = self.truncation(config, context), config.prompt
+        """Encode a text as sentence-transformers does for this model, cut to `kept` tokens if that is fewer."""
+        limit = min(filter(None, (self.truncation(config, context), kept)), default=None)
+        prompt = config.prompt
         keeps_end = self._tokenizer.truncation_side == "left"
         if limit:  # the rest can't matter, and would take long to encode
             characters = 2 * limit * self.longest_token
@@ -104,14 +114,13 @@ class Tokenizer:
         if not limit or len(ids) <= limit:
             return ids
         if config.as_chat:
-            message = f"This model embeds at most {limit} tokens, and the text has more. Shorten it."
-            raise InvalidRequest(message, "input", "context_length_exceeded")
+            raise context_overflow(limit, "the text to embed has more. Shorten it.", "input")
         added = self._tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"]
         if keeps_end:
             opening = added.index(0) if add_special_tokens else 0
             return ids[:opening] + ids[len(ids) - limit + opening :]
         closing = added[::-1].index(0) if add_special_tokens else 0  # these stay, since `last` pooling reads them
-        return ids[: limit - closing] + ids[len(ids) - closing :]
+        return ids[: max(0, limit - closing)] + ids[len(ids) - closing :]
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int] | None:
         """Where each token of the text starts in it. None if this tokenizer can't tell."""
@@ -156,7 +165,7 @@ class Tokenizer:
             return str(text)
 
         name = "The template in chat_template" if own else f"The chat template of '{self._model}'"
-        return ChatTemplate(render, name, with_tools)
+        return ChatTemplate(render, name, with_tools, FORMATS[format_of(template) or "hermes"])
 
     def _template_problem(self, given: str) -> str | None:
         """A file's name would be a valid template, and would become every prompt."""

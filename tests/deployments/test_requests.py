@@ -53,7 +53,7 @@ def test_every_field_of_the_openai_package_is_known(kind, params):
     ("fields", "remedy"),
     [
         ({"functions": [{"name": "clock"}]}, "Use tools"),
-        ({"reasoning_effort": "low"}, "chat_template_kwargs"),
+        ({"reasoning_effort": "some"}, "minimal"),
         ({"web_search_options": {}}, "Leave it out"),
         ({"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}}, "Put the schema under"),
     ],

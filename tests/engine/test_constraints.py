@@ -6,8 +6,7 @@ import pytest
 
 from kvferry.engine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
 from kvferry.engine.request import Request
-from kvferry.engine.sampling.grammars import Grammars, call_grammar, json_value
-from kvferry.engine.text.tools import FORMATS, CallParser, ToolUse
+from kvferry.engine.sampling.grammars import Grammars, json_value
 from support.models import SMOLLM, tiny_chat_model
 from support.schemas import SCHEMAS
 
@@ -51,6 +50,12 @@ def test_regex_choice_and_any_object(llm):
     assert len(objects) > 10 and all(isinstance(each, dict) for each in objects)
 
 
+@pytest.mark.parametrize("grammar", ['start: "(" start ")" | "x"  // Lark', 'root ::= e\ne ::= "(" e ")" | "x"'])
+def test_a_grammar_in_lark_or_gbnf(llm, grammar):
+    texts = {reply.text for reply in replies(llm, grammar=grammar) if reply.finish_reason == "stop"}
+    assert len(texts) > 1 and all(text == "(" * (len(text) // 2) + "x" + ")" * (len(text) // 2) for text in texts)
+
+
 def test_a_finished_constraint_ends_the_reply_whatever_else_is_asked(llm):
     (reply,) = replies(
         llm, n=1, sampling={"ignore_eos": True, "min_tokens": 50, "logit_bias": {9: 100}}, choice=["abc"]
@@ -76,6 +81,8 @@ def test_a_constraint_survives_swap_and_recomputing(llm, swap_space):
         ({"json": {"$ref": "other.json"}}, "other.json"),
         ({"json": {"type": "integer", "minimum": 5, "maximum": 1}}, "minimum"),
         ({"regex": "(a"}, "unclosed"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "root ::= ("}, "neither Lark"),
         ({"regex": r"(a)\1"}, "backreference"),
         ({"choice": ["\ud800"]}, "surrogate"),
         ({"json": {"$defs": CHAIN, "$ref": "#/$defs/d0"}}, "nested too deeply"),
@@ -89,27 +96,9 @@ def test_a_bad_constraint_is_refused_with_the_reason(llm, constraint, reason):
     assert replies(llm, n=1, choice=[reason])[0].text == reason
 
 
-@pytest.mark.parametrize("parallel", [False, True])
-@pytest.mark.parametrize("name", FORMATS)
-def test_required_calls_follow_their_schemas_in_every_format(llm, name, parallel):
-    schemas, grammars = {"person": SCHEMAS[0], "tree": SCHEMAS[5]}, Grammars.of(llm.resolved.source, llm.limits)
-    grammar = call_grammar(ToolUse(schemas, True, parallel), FORMATS[name], grammars.marker, None)
-    params = SamplingParams(n=20, seed=0, max_tokens=1000)
-    parsers, calls = [CallParser(FORMATS[name], list(schemas)) for _ in range(20)], [[] for _ in range(20)]
-    for event in llm.run(
-        [Request("r", [1], params, frozenset({2}), {choice: [] for choice in range(20)}, grammar=grammar)]
-    ):
-        content, made = parsers[event.choice].feed(event.text, last=bool(event.finish_reason))
-        assert content == "" or event.finish_reason == "length"  # a call that is cut short is no call
-        calls[event.choice] += made
-    assert min(map(len, calls)) == 1 and (max(map(len, calls)) > 1) == parallel
-    for call in sum(calls, []):  # noqa: RUF017
-        jsonschema.validate(json.loads(call.arguments), schemas[call.name])
-
-
 def test_an_opener_that_is_a_special_token_is_asked_for_by_its_id(llm):
     grammars = Grammars.of(llm.resolved.source, llm.limits)
-    assert (grammars.marker("<s>"), grammars.marker("<tool_call>")) == ("<[1]>", '"<tool_call>"')
+    assert grammars.split("a<s>b<tool_call>") == ["a", 1, "b<tool_call>"]
 
 
 @pytest.mark.parametrize(

@@ -10,17 +10,23 @@ from pydantic import (
     StrictInt,
     ValidationError,
     WrapValidator,
-    field_validator,
     model_validator,
 )
 
 from kvferry.deployments.processing.model import ServedModel
-from kvferry.deployments.processing.request import Conversation, InferenceRequest, MessageRole, Prompt, sampling_params
+from kvferry.deployments.processing.request import (
+    Conversation,
+    Effort,
+    InferenceRequest,
+    MessageRole,
+    Prompt,
+    Thinking,
+    sampling_params,
+)
 from kvferry.deployments.protocols.openai.tools import ToolCall, ToolFields
-from kvferry.engine.errors import InvalidRequest, suggestion
+from kvferry.engine.errors import InvalidRequest, explain, suggestion
 from kvferry.engine.params import SamplingParams, StructuredOutputsParams
 
-RESERVED_VARIABLES = {"self", "chat_template", "conversation", "messages", "tokenize", "return_dict", "tools"}
 # Stopping at the first bad item matters: an error for each of a million would take seconds.
 FAIL_FAST = Field(fail_fast=True)
 TokenIds = Annotated[list[StrictInt], FAIL_FAST]
@@ -51,10 +57,11 @@ class Body(BaseModel):
     # Fields that never change a result, and fields that don't at these values.
     ignored: ClassVar[frozenset[str]] = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "guided_decoding_backend"}
     )
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {
         "best_of": (1,),
+        "include_reasoning": (True,),
         "suffix": ("",),
         "tools": ([],),
         "tool_choice": ("none", "auto"),
@@ -62,12 +69,11 @@ class Body(BaseModel):
         "verbosity": ("medium",),
         "functions": ([],),
         "function_call": ("none", "auto"),
-        **dict.fromkeys(("audio", "moderation", "reasoning_effort", "web_search_options"), ()),
+        **dict.fromkeys(("audio", "moderation", "web_search_options"), ()),
     }
     remedies: ClassVar[dict[str, str]] = {
         "functions": "Use tools.",
         "function_call": "Use tool_choice.",
-        "reasoning_effort": "If the model's template reads it, send it in chat_template_kwargs.",
     }
 
     model: str | None = None
@@ -123,7 +129,29 @@ class ResponseFormat(BaseModel):
         return self
 
 
-class GenerationBody(Body):
+class InferenceBody(Body):
+    """The fields of every body that runs the model."""
+
+    request_id: str | None = Field(default=None, min_length=1, max_length=256, description="It ends the reply's id.")
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63, description="A lower one is served sooner.")
+    truncate_prompt_tokens: int | None = Field(default=None, ge=-1)
+    cache_salt: str | None = Field(
+        default=None, description="Requests share cached prefixes only with those of the same salt."
+    )
+
+    def _inference(self, prompts: list[Prompt], **more: Any) -> InferenceRequest:
+        return InferenceRequest(
+            prompts,
+            model=self.model,
+            name=self.request_id,
+            priority=self.priority,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            cache_salt=self.cache_salt,
+            **more,
+        )
+
+
+class GenerationBody(InferenceBody):
     """`SamplingParams` has the defaults and the bounds."""
 
     n: int | None = None
@@ -145,21 +173,36 @@ class GenerationBody(Body):
     skip_special_tokens: bool | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputsParams | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Strings | None = None
+    guided_grammar: str | None = None
+    bad_words: Strings | None = None
+    return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    cache_salt: str | None = Field(
-        default=None, description="Requests share cached prefixes only with those of the same salt."
-    )
 
     def constraint(self) -> tuple[str, StructuredOutputsParams | None]:
         """The field that holds it, and the constraint."""
-        asked = self.response_format
-        if asked.type == "text":
-            return "structured_outputs", self.structured_outputs
+        asked, given = self.response_format, dict[str, Any]()
+        if asked.type != "text":
+            given["response_format"] = {
+                "json": asked.json_schema.definition if asked.json_schema else {"type": "object"}
+            }
         if self.structured_outputs:
-            raise InvalidRequest("Give response_format or structured_outputs, not both.", "response_format")
-        schema = asked.json_schema.definition if asked.json_schema else {"type": "object"}
-        return "response_format", StructuredOutputsParams(json=schema)
+            given["structured_outputs"] = self.structured_outputs
+        for kind in ("json", "regex", "choice", "grammar"):  # vLLM's older names
+            if (value := getattr(self, f"guided_{kind}")) is not None:
+                given[f"guided_{kind}"] = {kind: value}
+        if not given:
+            return "structured_outputs", None
+        field, *others = given
+        if others:
+            raise InvalidRequest(f"Give {field} or {others[0]}, not both.", field)
+        try:
+            return field, StructuredOutputsParams.model_validate(given[field])
+        except ValidationError as error:
+            raise InvalidRequest(explain(error.errors()), field) from None
 
     def _request(self, prompts: list[Prompt], logprobs: int | None, echo: bool = False) -> InferenceRequest:
         shared = GenerationBody.model_fields.keys() & SamplingParams.model_fields.keys() & self.model_fields_set
@@ -167,9 +210,7 @@ class GenerationBody(Body):
         field, given["structured_outputs"] = self.constraint()
         given |= {"logprobs": logprobs, "prompt_logprobs": logprobs if echo else None}
         params = sampling_params(given, chat=isinstance(prompts[0], Conversation))
-        return InferenceRequest(
-            prompts, params, self.model, cache_salt=self.cache_salt, echo=echo, constraint_field=field
-        )
+        return self._inference(prompts, params=params, echo=echo, constraint_field=field)
 
 
 class CompletionBody(GenerationBody):
@@ -195,18 +236,15 @@ class ConversationFields(ToolFields):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: Effort | None = None
 
-    @field_validator("chat_template_kwargs")
-    @classmethod
-    def _only_variables(cls, given: dict[str, Any]) -> dict[str, Any]:
-        if reserved := given.keys() & RESERVED_VARIABLES:
-            raise ValueError(f"'{min(reserved)}' is not a template variable. Leave it out")
-        return given
+    def thinking(self) -> Thinking:
+        return Thinking(effort=self.reasoning_effort)
 
     def conversation(self, messages: list[ChatMessage]) -> Conversation:
         options = self.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
         plain = [message.model_dump(exclude_none=True) for message in messages]
-        return Conversation(plain, self.chat_template_kwargs | options, self.tool_use())
+        return Conversation(plain, self.chat_template_kwargs | options, self.tool_use(), self.thinking())
 
 
 class ChatBody(GenerationBody, ConversationFields):
@@ -214,6 +252,7 @@ class ChatBody(GenerationBody, ConversationFields):
     max_completion_tokens: int | None = Field(default=None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(default=0, ge=0)
+    thinking_token_budget: int | None = Field(default=None, ge=0)
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
@@ -222,25 +261,24 @@ class ChatBody(GenerationBody, ConversationFields):
         self.max_tokens = self.max_completion_tokens or self.max_tokens
         return self
 
+    def thinking(self) -> Thinking:
+        return replace(super().thinking(), budget=self.thinking_token_budget)
+
     def request(self, _: ServedModel) -> InferenceRequest:
-        request = self._request([self.conversation(self.messages)], self.top_logprobs if self.logprobs else None)
-        has_tools = request.is_constrained and request.tool_use.callable
-        return replace(request, constraint_field="tools") if has_tools else request
+        return self._request([self.conversation(self.messages)], self.top_logprobs if self.logprobs else None)
 
 
-class EmbeddingBody(Body):
+class EmbeddingBody(InferenceBody):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     add_special_tokens: bool = True
-    cache_salt: str | None = None
 
     def request(self, model: ServedModel) -> InferenceRequest:
         if self.dimensions not in (None, model.embedding_size):
             message = f"This model's embeddings have {model.embedding_size} dimensions, and can't be cut. Leave it out."
             raise InvalidRequest(message, "dimensions")
-        request = InferenceRequest(_as_several(self.input), model=self.model, cache_salt=self.cache_salt, embed=True)
-        return replace(request, add_special_tokens=self.add_special_tokens)
+        return self._inference(_as_several(self.input), embed=True, add_special_tokens=self.add_special_tokens)
 
 
 class TokenizeBody(Body, ConversationFields):

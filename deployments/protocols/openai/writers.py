@@ -5,17 +5,19 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from kvferry.deployments.processing.reply import Delta, Echo, Reply
-from kvferry.deployments.protocols.openai.schema import Body, ChatBody, EmbeddingBody
+from kvferry.deployments.protocols.openai.schema import ChatBody, CompletionBody, EmbeddingBody
 from kvferry.engine.outputs import floats
 from kvferry.engine.request import TokenEvent, TokenLogprobs
-from kvferry.engine.text.parts import Arguments, CallStart
+from kvferry.engine.text.parts import CallStart, Part, Reasoning, Text, joined
 
 Json = dict[str, Any]
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+INPUTS = {"function": "arguments", "custom": "input"}  # the field for what each kind of tool is given
 
 
 class Scored(NamedTuple):
@@ -50,15 +52,16 @@ class ChoiceWriter(ABC):
     kind: str
     chunk_kind: str
 
-    def __init__(self, reply: Reply) -> None:
-        self.reply = reply
+    def __init__(self, reply: Reply, token_ids: bool) -> None:
+        self.reply, self._token_ids = reply, token_ids
         self._head = {"id": f"{self.id_prefix}-{reply.name}", "created": int(time.time()), "model": reply.model}
         self._pieces: dict[int, list[Json]] = {}
 
     def piece(self, delta: Delta) -> Json:
         """One delta as a streamed choice."""
         ending = {"stop_reason": delta.event.stop_reason} if delta.finish_reason else {}
-        return {"index": delta.choice, "finish_reason": delta.finish_reason, **ending, **self._content(delta)}
+        ids = {"token_ids": delta.event.token_ids} if self._token_ids else {}
+        return {"index": delta.choice, "finish_reason": delta.finish_reason, **ending, **ids, **self._content(delta)}
 
     def chunk(self, choices: list[Json], **more: Any) -> Json:
         return {**self._head, "object": self.chunk_kind, "choices": choices, **more}
@@ -72,7 +75,8 @@ class ChoiceWriter(ABC):
             scored = [piece["logprobs"] for piece in pieces if piece["logprobs"]]
             logprobs = {key: [item for each in scored for item in each[key]] for key in scored[0]} if scored else None
             ending = {key: pieces[-1][key] for key in ("finish_reason", "stop_reason")}
-            choices.append({"index": index, **self._join(pieces), "logprobs": logprobs, **ending})
+            ids = {"token_ids": [token for piece in pieces for token in piece["token_ids"]]} if self._token_ids else {}
+            choices.append({"index": index, **self._join(pieces), "logprobs": logprobs, **ending, **ids})
         return {**self._head, "object": self.kind, "choices": choices, "usage": self.usage()}
 
     def usage(self) -> Json:
@@ -82,6 +86,7 @@ class ChoiceWriter(ABC):
             "completion_tokens": reply.completion_tokens,
             "total_tokens": reply.prompt_tokens + reply.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
         }
 
     @abstractmethod
@@ -94,10 +99,16 @@ class ChoiceWriter(ABC):
 class CompletionWriter(ChoiceWriter):
     id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, reply: Reply) -> None:
-        super().__init__(reply)
+    def __init__(self, reply: Reply, token_ids: bool) -> None:
+        super().__init__(reply, token_ids)
         self._sent: Counter[int] = Counter()  # characters, by choice
         self._held: dict[int, list[Scored]] = {}
+
+    def piece(self, delta: Delta) -> Json:
+        piece = super().piece(delta)
+        if self._token_ids and delta.event.index == 0:
+            piece["prompt_token_ids"] = self.reply.requests[delta.choice // self.reply.params.n].prompt
+        return piece
 
     def _content(self, delta: Delta) -> Json:
         index, event, echoes = delta.choice, delta.event, self.reply.echoes
@@ -125,11 +136,25 @@ class CompletionWriter(ChoiceWriter):
         return {"text": text, "logprobs": logprobs}
 
     def _join(self, pieces: list[Json]) -> Json:
-        return {"text": "".join(piece["text"] for piece in pieces)}
+        ids = {"prompt_token_ids": pieces[0]["prompt_token_ids"]} if self._token_ids else {}
+        return {"text": "".join(piece["text"] for piece in pieces), **ids}
 
 
 class ChatWriter(ChoiceWriter):
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, reply: Reply, token_ids: bool) -> None:
+        super().__init__(reply, token_ids)
+        self._kinds: dict[int, str] = {}  # of each choice's last call
+        self._parts: dict[int, list[Part]] = {}
+
+    def chunk(self, choices: list[Json], **more: Any) -> Json:
+        if self._token_ids and choices and "role" in choices[0]["delta"]:
+            more["prompt_token_ids"] = self.reply.requests[0].prompt
+        return super().chunk(choices, **more)
+
+    def whole(self) -> Json:
+        return super().whole() | ({"prompt_token_ids": self.reply.requests[0].prompt} if self._token_ids else {})
 
     def _content(self, delta: Delta) -> Json:
         event = delta.event
@@ -141,30 +166,43 @@ class ChatWriter(ChoiceWriter):
         def position(each: TokenLogprobs) -> Json:
             return entry(each.token, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top]}
 
-        message: Json = {"role": "assistant", "content": delta.text} if event.index == 0 else {"content": delta.text}
-        for part in delta.parts:
-            if isinstance(part, CallStart):
-                written = {"index": part.number, "id": part.id, "type": "function", "function": {"name": part.name}}
-                message.setdefault("tool_calls", []).append(written)
-            elif isinstance(part, Arguments):
-                message["tool_calls"][-1]["function"]["arguments"] = part.text
+        message: Json = {"role": "assistant", "content": ""} if event.index == 0 else {}
+        self._write_parts(message, delta.choice, delta.parts)
         logprobs = {"content": list(map(position, event.logprobs))} if event.logprobs else None
-        return {"delta": message, "logprobs": logprobs}
+        return {"delta": message or {"content": ""}, "logprobs": logprobs}
+
+    def _write_parts(self, message: Json, choice: int, parts: Sequence[Part]) -> None:
+        for part in parts:
+            if isinstance(part, Text):
+                message["content"] = message.get("content", "") + part.text
+            elif isinstance(part, Reasoning):  # clients read one name or the other
+                message["reasoning"] = message["reasoning_content"] = message.get("reasoning", "") + part.text
+            elif isinstance(part, CallStart):
+                kind = self._kinds[choice] = "custom" if part.custom else "function"
+                call = {"index": part.number, "id": part.id, "type": kind, kind: {"name": part.name, INPUTS[kind]: ""}}
+                message.setdefault("tool_calls", []).append(call)
+            else:
+                kind = self._kinds[choice]
+                calls = message.setdefault("tool_calls", [{"index": part.number, kind: {}}])
+                calls[-1][kind][INPUTS[kind]] = part.text
+
+    def collect(self, delta: Delta) -> None:
+        super().collect(delta)
+        self._parts.setdefault(delta.choice, []).extend(delta.parts)
 
     def _join(self, pieces: list[Json]) -> Json:
-        content = "".join(piece["delta"]["content"] for piece in pieces)
-        streamed = [call for piece in pieces for call in piece["delta"].get("tool_calls", ())]
-        calls = [{key: call[key] for key in ("id", "type", "function")} for call in streamed]
-        return {
-            "message": {"role": "assistant"}
-            | ({"content": content or None, "tool_calls": calls} if calls else {"content": content})
-        }
+        message: Json = {"role": "assistant"}
+        self._write_parts(message, pieces[0]["index"], joined(self._parts[pieces[0]["index"]]))
+        message.setdefault("content", None if "tool_calls" in message else "")
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        return {"message": message}
 
 
-def writer_for(body: Body, reply: Reply) -> EmbeddingWriter | ChoiceWriter:
+def writer_for(body: CompletionBody | ChatBody | EmbeddingBody, reply: Reply) -> EmbeddingWriter | ChoiceWriter:
     if isinstance(body, EmbeddingBody):
         return EmbeddingWriter(reply, body.encoding_format == "base64")
-    return ChatWriter(reply) if isinstance(body, ChatBody) else CompletionWriter(reply)
+    return (ChatWriter if isinstance(body, ChatBody) else CompletionWriter)(reply, body.return_token_ids)
 
 
 def _spelled(token: bytes) -> str:

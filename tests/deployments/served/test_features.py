@@ -76,12 +76,10 @@ def test_a_tool_call_is_the_same_streamed_or_not(client, choice, names):
         else call.function.arguments == "{}"
     )
     parts = [chunk.choices[0] for chunk in client.chat.completions.create(**request, stream=True)]
-    (streamed,) = [each for part in parts for each in part.delta.tool_calls or ()]
-    assert (streamed.index, streamed.function.name, streamed.function.arguments) == (
-        0,
-        call.function.name,
-        call.function.arguments,
-    )
+    first, *rest = [each for part in parts for each in part.delta.tool_calls or ()]
+    assert (first.index, first.function.name) == (0, call.function.name) and not any(each.id for each in rest)
+    assert "".join(each.function.arguments for each in (first, *rest)) == call.function.arguments
+    assert len(rest) > 2 or call.function.name == "clock"
     assert parts[-1].finish_reason == "tool_calls" and not any(part.delta.content for part in parts)
 
 
