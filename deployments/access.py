@@ -21,9 +21,12 @@ class ApiKey:
     def __init__(self) -> None:
         self._key = os.fsencode(os.environ.get(VARIABLE, "").strip())
 
-    def check(self, authorization: str) -> None:
-        scheme, _, given = authorization.encode(errors="replace").partition(b" ")
-        if self._key and not (scheme.lower() == b"bearer" and hmac.compare_digest(given.strip(), self._key)):
+    def check(self, authorization: str, x_api_key: str = "") -> None:
+        """Either header may hold it: Anthropic's clients can send both, with a placeholder in one."""
+        scheme, _, token = authorization.partition(" ")
+        given = [token if scheme.lower() == "bearer" else "", x_api_key]
+        matches = [hmac.compare_digest(each.encode(errors="replace").strip(), self._key) for each in given]
+        if self._key and not any(matches):
             message = "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`."
             raise InvalidRequest(message, code="invalid_api_key")
 

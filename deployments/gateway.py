@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ray import serve
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
@@ -15,6 +16,7 @@ from kvferry.cluster.directory import ANSWER_SECONDS, ReplicaDirectory
 from kvferry.cluster.kv_transfer import rpc
 from kvferry.cluster.manager_actor import ManagerActor, ManagerSpec, ManagerView
 from kvferry.cluster.messages import Retire
+from kvferry.cluster.response_store import ResponseStoreClient
 from kvferry.cluster.tasks import spawn
 from kvferry.deployments.access import ApiKey
 from kvferry.deployments.dispatch.dispatcher import Dispatcher, Events
@@ -48,7 +50,10 @@ class Gateway:
         self._processor, self._tokenizer, self._detokenizer = Processor(spec.model), spec.tokenizer, spec.detokenizer
         self.directory = ReplicaDirectory(self._settings.pools, spec.engines, spec.manager.connect())
         router = Router(self.directory, spec.detokenizer, spec.identities, self._settings.replica_wait_s)
-        self.dispatcher = Dispatcher(router, self._settings.limits)
+        limits = self._settings.limits
+        self.dispatcher = Dispatcher(router, limits)
+        application = serve.get_replica_context().app_name
+        self.response_store = ResponseStoreClient(application, limits.response_store_size, limits.response_store_s)
         self._manager_pid: int | None = None
         self.key.warn_if_exposed()
 

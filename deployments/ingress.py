@@ -8,11 +8,13 @@ from kvferry.deployments.gateway import Gateway, GatewaySpec
 from kvferry.deployments.logs import log_to_stderr
 from kvferry.deployments.monitoring import routes as monitoring
 from kvferry.deployments.monitoring.log_line import log_activity
+from kvferry.deployments.protocols.anthropic import routes as anthropic
 from kvferry.deployments.protocols.grpc.methods import GrpcMethods
 from kvferry.deployments.protocols.http import create_app
 from kvferry.deployments.protocols.openai import routes as openai
+from kvferry.deployments.protocols.responses import routes as responses
 
-ROUTES = (openai.add_routes, monitoring.add_routes)
+ROUTES = (openai.add_routes, responses.add_routes, anthropic.add_routes, monitoring.add_routes)
 
 
 @serve.ingress()

@@ -8,7 +8,8 @@ from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.request import TokenEvent
 from kvferry.engine.sizes import format_size
 
-STATUS_OF_CODE = {"invalid_api_key": 401, "model_not_found": 404, "replica_not_found": 404, "request_too_large": 413}
+STATUS_OF_CODE = {"invalid_api_key": 401, "request_too_large": 413}
+STATUS_OF_CODE |= dict.fromkeys(("model_not_found", "replica_not_found", "response_not_found"), 404)
 
 logger = logging.getLogger(__name__)
 

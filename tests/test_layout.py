@@ -58,10 +58,11 @@ def test_a_protocol_is_known_only_to_the_ingress_and_the_batch_command():
     users = {
         (path.relative_to(ROOT / "deployments").as_posix(), found[1])
         for path, name in imports("deployments")
-        if (found := re.match(r"kvferry\.deployments\.protocols\.(openai|grpc)\b", name))
+        if (found := re.match(r"kvferry\.deployments\.protocols\.(openai|responses|anthropic|grpc)\b", name))
         if path.parent.name != found[1]
     }
-    assert users == {("ingress.py", "openai"), ("ingress.py", "grpc"), ("commands/batch.py", "openai")}
+    ingress = {("ingress.py", protocol) for protocol in ("openai", "responses", "anthropic", "grpc")}
+    assert users == ingress | {("commands/batch.py", "openai")}
 
 
 @pytest.mark.parametrize("layer", LAYERS[:-1])

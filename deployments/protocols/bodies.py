@@ -1,21 +1,72 @@
 """JSON bodies, in and out. Limits are applied before the work that they would make costly."""
 
 import json
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar, get_args
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from kvferry.cluster.config import LimitSettings
 from kvferry.deployments.refusals import Refusal, over_limit
-from kvferry.engine.errors import InvalidRequest, explain
+from kvferry.engine.errors import InvalidRequest, explain, suggestion
 
+Json = dict[str, Any]
 B = TypeVar("B", bound=BaseModel)
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 
 
-def error_body(refusal: Refusal) -> dict[str, Any]:
-    """OpenAI's shape, which every HTTP route uses."""
+class Body(BaseModel):
+    """A null field counts as absent. A field that we don't know is refused: it might be meant to change the result."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+    ignored: ClassVar[frozenset[str]] = frozenset()  # fields that never change a result
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # fields that don't at these values
+    remedies: ClassVar[dict[str, str]] = {}  # for their other values
+
+    model: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            raise ValueError("The body must be a JSON object")
+        kept: Json = {}
+        for key, value in given.items():
+            if key in cls.model_fields:
+                kept |= {} if value is None else {key: value}
+            elif value is not None and key not in cls.ignored and value not in cls.neutral.get(key, ()):
+                known = cls.remedies.get(key, "Leave it out.")
+                remedy = known if key in cls.neutral else suggestion(key[:100], cls.model_fields)
+                raise InvalidRequest(
+                    f"The field '{key[:100]}' is not supported. {remedy}", key[:100], "unsupported_parameter"
+                )
+        return kept
+
+
+def known_type(union: Any, remedy: str, default: Callable[[Json], str] | None = None) -> BeforeValidator:
+    """For a union of models that `type` tells apart. It refuses the other types with a remedy."""
+    kinds = get_args(union) or (union,)
+    names = [name for kind in kinds for name in get_args(kind.model_fields["type"].annotation)]
+
+    def check(given: Any) -> Json:
+        if not isinstance(given, dict):
+            raise ValueError("It must be an object with a type")
+        name = given.get("type") or (default and default(given))
+        if name not in names:
+            raise ValueError(f"The type {repr(name)[:100]} is not supported. {remedy}")
+        return given | {"type": name}
+
+    return BeforeValidator(check)
+
+
+def text_as(wrap: Callable[[str], Json], item: Any) -> BeforeValidator:
+    """For a list that may be given as one string. A union would report a bad item as a failure to be a string."""
+    return BeforeValidator(lambda given: [wrap(given)] if isinstance(given, str) else given, str | list[item])
+
+
+def error_body(refusal: Refusal) -> Json:
+    """OpenAI's shape, which a route uses unless its protocol has its own."""
     status = refusal.status
     kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
     return {"error": {"message": refusal.message, "type": kind, "param": refusal.param, "code": refusal.code}}
