@@ -1,7 +1,7 @@
 """The bodies of the Responses API."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, model_serializer, model_validator
 
@@ -86,7 +86,7 @@ class ResponseBody(InputTokensBody):
     max_output_tokens: int | None = Field(default=None, ge=1)
     include: list[str] = Field(default=[], fail_fast=True)
     top_logprobs: int = Field(default=0, ge=0)
-    metadata: Annotated[dict[str, str], Field(fail_fast=True)] = {}
+    metadata: dict[str, str] = Field(default={}, fail_fast=True)
     store: bool = True
     background: bool = False
 

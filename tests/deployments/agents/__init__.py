@@ -1,0 +1,1 @@
+"""The APIs that agents speak, with and without a server."""
