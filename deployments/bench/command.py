@@ -3,16 +3,20 @@
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
-from kvferry.deployments.bench.report import format_figures, summarize
+from kvferry.deployments.bench import agent
+from kvferry.deployments.bench.report import Figures, format_figures, summarize
 from kvferry.deployments.bench.workloads import (
     DEFAULT_VOCAB_SIZE,
+    GPU_WORKLOADS,
     WORKLOADS,
     BenchError,
     Generate,
+    Workload,
+    checked_names,
     measure,
-    select_workloads,
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--url", help="measure this OpenAI-compatible server, not an engine in this process")
     parser.add_argument("--api-key", help="the server's key")
-    add_workload_arguments(parser)
+    add_workload_arguments(parser, [*GPU_WORKLOADS, agent.NAME])
     parser.add_argument(
         "--vocab-size",
         type=_positive,
@@ -36,14 +40,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the figures as JSON")
 
 
-def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that say what to measure, and how often."""
+def add_workload_arguments(parser: argparse.ArgumentParser, more: Sequence[str] = ()) -> None:
+    """Add the flags that say what to measure, and how often. `more` are workloads that run only if they are named."""
     parser.add_argument(
         "--workloads",
         nargs="+",
         default=list(WORKLOADS),
         metavar="NAME",
-        help=f"any of {', '.join(WORKLOADS)} (default: all)",
+        help=f"any of {', '.join([*WORKLOADS, *more])} (default: {' '.join(WORKLOADS)})",
     )
     parser.add_argument(
         "--rounds", type=_positive, default=3, metavar="N", help="report the median of N rounds (default: %(default)s)"
@@ -53,32 +57,33 @@ def add_workload_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace, engine_settings: dict[str, Any]) -> int:
     """Print the figures to stdout and progress to stderr. Returns the exit status."""
     try:
-        workloads = select_workloads(args.workloads)
-        model, generate, vocab_size = _open_target(args, engine_settings)
-        rounds = []
-        for timed in measure(generate, workloads, args.rounds, vocab_size):
-            print(f"{timed.workload.name}: {timed.tokens_per_second:.1f} tokens/s", file=sys.stderr)
-            rounds.append(timed)
+        report = _measure(args, engine_settings)
     except BenchError as error:
         print(f"kvferry bench: {error}", file=sys.stderr)
         return 1
-    figures = summarize(rounds)
     if args.json:
-        print(json.dumps({"model": model, "url": args.url, "workloads": figures}, indent=2))
-    else:
-        print(f"{model}, {f'at {args.url}' if args.url else 'in process'}\n\n{format_figures(figures)}")
+        print(json.dumps(report, indent=2))
+        return 0
+    tables = [format_figures(report["workloads"])] if report["workloads"] else []
+    tables += [agent.format_figures(report[agent.NAME])] if agent.NAME in report else []
+    print(f"{report['model']}, {f'at {args.url}' if args.url else 'in process'}", *tables, sep="\n\n")
     return 0
 
 
-def _open_target(args: argparse.Namespace, engine_settings: dict[str, Any]) -> tuple[str, Generate, int]:
-    """The model's name, the way to generate, and the bound on token ids. Imports are late: the engine's is slow."""
+def _measure(args: argparse.Namespace, engine_settings: dict[str, Any]) -> dict[str, Any]:
+    """Imports are late: the engine's is slow."""
+    known = WORKLOADS | GPU_WORKLOADS
+    names = checked_names(args.workloads, [*known, agent.NAME])
+    workloads = [known[name] for name in names if name in known]
     if args.url is None:
-        if args.api_key:
-            raise BenchError("--api-key is for a server. Add --url, or leave it out.")
+        if args.api_key or agent.NAME in names:
+            what = "--api-key" if args.api_key else "The agent workload"
+            raise BenchError(f"{what} is for a server. Add --url, or leave it out.")
         from kvferry.deployments.bench.in_process import InProcessTarget
 
         engine = InProcessTarget(args.model or DEFAULT_MODEL, engine_settings)
-        return engine.model, engine.generate, min(args.vocab_size, engine.vocab_size)
+        figures = _time(engine.generate, workloads, args.rounds, min(args.vocab_size, engine.vocab_size))
+        return {"model": engine.model, "url": None, "workloads": figures}
 
     if engine_settings:
         flags = ", ".join("--" + key.replace("_", "-") for key in engine_settings)
@@ -86,7 +91,17 @@ def _open_target(args: argparse.Namespace, engine_settings: dict[str, Any]) -> t
     from kvferry.deployments.bench.served import ServedTarget
 
     server = ServedTarget(args.url, args.model, args.api_key)
-    return server.model, server.generate, args.vocab_size
+    figures = _time(server.generate, workloads, args.rounds, args.vocab_size) if workloads else {}
+    report = {"model": server.model, "url": args.url, "workloads": figures}
+    return report | {agent.NAME: agent.measure(server, args.rounds)} if agent.NAME in names else report
+
+
+def _time(generate: Generate, workloads: list[Workload], count: int, vocab_size: int) -> dict[str, Figures]:
+    rounds = []
+    for timed in measure(generate, workloads, count, vocab_size):
+        print(f"{timed.workload.name}: {timed.tokens_per_second:.1f} tokens/s", file=sys.stderr)
+        rounds.append(timed)
+    return summarize(rounds)
 
 
 def _positive(text: str) -> int:

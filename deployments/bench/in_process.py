@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kvferry.deployments.bench.workloads import Completion
+from kvferry.deployments.bench.workloads import Completion, each_output
 from kvferry.engine import LLM, SamplingParams
 
 
@@ -14,10 +14,11 @@ class InProcessTarget:
         self.llm = LLM(model=model, **engine_settings)
         self.vocab_size: int = self.llm.vocab_size
 
-    def generate(self, prompts: list[list[int]], output_tokens: int) -> list[Completion]:
+    def generate(self, prompts: list[list[int]], output_tokens: int | list[int], **sampling: Any) -> list[Completion]:
+        params = SamplingParams(**{"temperature": 0, "ignore_eos": True} | sampling)
         outputs = self.llm.generate(
             [{"prompt_token_ids": prompt} for prompt in prompts],
-            SamplingParams(temperature=0, max_tokens=output_tokens, ignore_eos=True),
+            [params.model_copy(update={"max_tokens": each}) for each in each_output(output_tokens, len(prompts))],
             use_tqdm=False,
         )
         completions = []

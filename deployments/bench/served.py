@@ -6,10 +6,11 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
+from typing import Any, NamedTuple
 
 import aiohttp
 
-from kvferry.deployments.bench.workloads import BenchError, Completion
+from kvferry.deployments.bench.workloads import BenchError, Completion, each_output
 
 # No limit on a whole request: on a slow machine it may wait long behind the others.
 _TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=600)
@@ -23,6 +24,14 @@ _REMEDIES: dict[int, str] = {
 }
 
 
+class Streamed(NamedTuple):
+    """Times are seconds since the request was sent."""
+
+    raw: bytes
+    first_token_s: float
+    finished_s: float
+
+
 class ServedTarget:
     """Streams completions from the server at `url`, with or without `/v1`. The default model is its first."""
 
@@ -31,8 +40,12 @@ class ServedTarget:
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.model = model or asyncio.run(self._first_model())
 
-    def generate(self, prompts: list[list[int]], output_tokens: int) -> list[Completion]:
-        return asyncio.run(self._stream_all(prompts, output_tokens))
+    def generate(self, prompts: list[list[int]], output_tokens: int | list[int], **sampling: Any) -> list[Completion]:
+        common = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}} | sampling
+        pairs = zip(prompts, each_output(output_tokens, len(prompts)), strict=True)
+        bodies = [common | {"prompt": prompt, "max_tokens": tokens} for prompt, tokens in pairs]
+        streams = self.stream_all("/v1/completions", bodies, b'"choices"')
+        return [Completion(_tokens_in_usage(each.raw), each.first_token_s, each.finished_s) for each in streams]
 
     async def _first_model(self) -> str:
         async with self._session() as session, session.get(f"{self._url}/v1/models") as response:
@@ -42,9 +55,13 @@ class ServedTarget:
             except (ValueError, LookupError, TypeError):
                 raise BenchError(f"{response.url} lists no model. Check --url, or name the MODEL.") from None
 
-    async def _stream_all(self, prompts: list[list[int]], output_tokens: int) -> list[Completion]:
+    def stream_all(self, path: str, bodies: list[dict[str, Any]], token_mark: bytes) -> list[Streamed]:
+        """Post them all at once. A stream's first token has come when it holds `token_mark`."""
+        return asyncio.run(self._stream_all(path, bodies, token_mark))
+
+    async def _stream_all(self, path: str, bodies: list[dict[str, Any]], token_mark: bytes) -> list[Streamed]:
         async with self._session() as session:
-            streams = [asyncio.create_task(self._stream(session, prompt, output_tokens)) for prompt in prompts]
+            streams = [asyncio.create_task(self._stream(session, path, body, token_mark)) for body in bodies]
             try:
                 return await asyncio.gather(*streams)
             finally:  # after one failure, don't leave the others on a closed session
@@ -52,34 +69,27 @@ class ServedTarget:
                     stream.cancel()
                 await asyncio.gather(*streams, return_exceptions=True)
 
-    async def _stream(self, session: aiohttp.ClientSession, prompt: list[int], output_tokens: int) -> Completion:
-        request = {
-            "model": self.model,
-            "prompt": prompt,
-            "max_tokens": output_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        body = bytearray()
+    async def _stream(
+        self, session: aiohttp.ClientSession, path: str, body: dict[str, Any], token_mark: bytes
+    ) -> Streamed:
+        raw = bytearray()
         first_token_s = 0.0
         sent = time.perf_counter()
-        async with session.post(f"{self._url}/v1/completions", json=request) as response:
+        async with session.post(self._url + path, json=body | {"model": self.model, "stream": True}) as response:
             await _check_status(response)
             # The client shares cores with the server, so it only gathers bytes until the stream ends.
             async for chunk in response.content.iter_any():
-                body += chunk
-                if not first_token_s and b'"choices"' in body:
+                raw += chunk
+                if not first_token_s and token_mark in raw:
                     first_token_s = time.perf_counter() - sent
-        finished_s = time.perf_counter() - sent
-        return Completion(_tokens_in_usage(bytes(body)), first_token_s, finished_s)
+        return Streamed(bytes(raw), first_token_s, time.perf_counter() - sent)
 
     @asynccontextmanager
     async def _session(self) -> AsyncIterator[aiohttp.ClientSession]:
         """A session whose network failures are `BenchError`s."""
+        connector = aiohttp.TCPConnector(limit=0)  # by default, requests past the hundredth would wait in the client
         try:
-            async with aiohttp.ClientSession(headers=self._headers, timeout=_TIMEOUT) as session:
+            async with aiohttp.ClientSession(connector=connector, headers=self._headers, timeout=_TIMEOUT) as session:
                 yield session
         except (aiohttp.InvalidURL, aiohttp.NonHttpUrlClientError) as error:
             raise BenchError(f"{self._url} is no HTTP address. Give --url as http://HOST:PORT.") from error

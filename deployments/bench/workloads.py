@@ -2,8 +2,8 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 # Prompts use ids that nearly every model has, so that a server need not tell its vocabulary.
 DEFAULT_VOCAB_SIZE = 32_000
@@ -22,6 +22,18 @@ class Workload:
     prompt_tokens: int
     output_tokens: int
     shared_tokens: int = 0  # a prefix of every prompt, sent once before the clock starts
+    sampling: Mapping[str, float] = field(default_factory=dict, hash=False)  # by vLLM's names; greedy without any
+    varied: bool = False  # its lengths vary as those of chats do, up to the two above
+
+    def lengths(self) -> list[tuple[int, int]]:
+        """Each request's own prompt tokens and output tokens. They are the same in every run."""
+        if not self.varied:
+            return [(self.prompt_tokens, self.output_tokens)] * self.requests
+        draw = random.Random(0).lognormvariate
+        return [
+            (min(self.prompt_tokens, int(draw(5, 0.9)) + 8), min(self.output_tokens, int(draw(4.3, 0.7)) + 4))
+            for _ in range(self.requests)
+        ]
 
 
 @dataclass(frozen=True)
@@ -46,8 +58,9 @@ class Round:
         return sum(completion.output_tokens for completion in self.completions) / self.wall_s
 
 
-# Sends all prompts at once, greedy and past end-of-sequence, for this many tokens each.
-Generate = Callable[[list[list[int]], int], list[Completion]]
+# `generate(prompts, output_tokens)` sends all prompts at once, greedy and past end-of-sequence. For `GPU_WORKLOADS` it
+# also has to take a list with each prompt's output tokens, and a workload's `sampling` as keywords.
+Generate = Callable[..., list[Completion]]
 
 WORKLOADS = {
     workload.name: workload
@@ -60,6 +73,21 @@ WORKLOADS = {
     )
 }
 
+# These load a GPU, and take minutes on a CPU.
+_NUCLEUS = {"temperature": 0.7, "top_p": 0.95}
+_PENALTY = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "repetition_penalty": 1.05}
+GPU_WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("batch256", requests=256, prompt_tokens=32, output_tokens=96),
+        Workload("long7k", requests=1, prompt_tokens=7000, output_tokens=16),
+        Workload("prefix2k", requests=32, prompt_tokens=32, output_tokens=32, shared_tokens=2048),
+        Workload("sampled", requests=128, prompt_tokens=16, output_tokens=64, sampling=_NUCLEUS),
+        Workload("penalty", requests=128, prompt_tokens=16, output_tokens=64, sampling=_PENALTY),
+        Workload("mixed", requests=256, prompt_tokens=2000, output_tokens=192, varied=True),
+    )
+}
+
 # Engines compile and allocate on first use, differently for a batch and a lone sequence.
 _WARM_UP = (
     Workload("warm-up", requests=8, prompt_tokens=64, output_tokens=8),
@@ -67,13 +95,22 @@ _WARM_UP = (
 )
 
 
-def select_workloads(names: Iterable[str]) -> list[Workload]:
-    """Look up workloads by name. An entry may hold several names, with commas between."""
-    chosen = dict.fromkeys(name.strip() for entry in names for name in entry.split(","))
+def select_workloads(names: Iterable[str], known: Mapping[str, Workload] = WORKLOADS) -> list[Workload]:
+    return [known[name] for name in checked_names(names, known)]
+
+
+def checked_names(entries: Iterable[str], known: Collection[str]) -> list[str]:
+    """An entry may hold several names, with commas between."""
+    chosen = dict.fromkeys(name.strip() for entry in entries for name in entry.split(","))
     for name in chosen:
-        if name not in WORKLOADS:
-            raise BenchError(f"There is no workload named {name!r}. Choose from {', '.join(WORKLOADS)}.")
-    return [WORKLOADS[name] for name in chosen]
+        if name not in known:
+            raise BenchError(f"There is no workload named {name!r}. Choose from {', '.join(known)}.")
+    return list(chosen)
+
+
+def each_output(output_tokens: int | list[int], prompts: int) -> list[int]:
+    """What a `Generate` was asked for, by prompt."""
+    return [output_tokens] * prompts if isinstance(output_tokens, int) else output_tokens
 
 
 def measure(
@@ -89,11 +126,13 @@ def measure(
 
 def _run_round(generate: Generate, workload: Workload, vocab_size: int) -> Round:
     shared = _random_tokens(workload.shared_tokens, vocab_size)
-    prompts = [shared + _random_tokens(workload.prompt_tokens, vocab_size) for _ in range(workload.requests)]
+    lengths = workload.lengths()
+    prompts = [shared + _random_tokens(own, vocab_size) for own, _ in lengths]
+    outputs = [output for _, output in lengths] if workload.varied else workload.output_tokens
     if shared:
         generate([shared], 1)
     start = time.perf_counter()
-    completions = generate(prompts, workload.output_tokens)
+    completions = generate(prompts, outputs, **workload.sampling)
     wall_s = time.perf_counter() - start
     _check_lengths(workload, completions)
     return Round(workload, wall_s, completions)
@@ -107,11 +146,11 @@ def _random_tokens(count: int, vocab_size: int) -> list[int]:
 def _check_lengths(workload: Workload, completions: list[Completion]) -> None:
     if len(completions) != workload.requests:
         raise BenchError(f"{workload.name}: {workload.requests} requests got {len(completions)} answers.")
-    for completion in completions:
-        if completion.output_tokens != workload.output_tokens:
+    for completion, (_, asked) in zip(completions, workload.lengths(), strict=True):
+        if completion.output_tokens != asked:
             context = workload.shared_tokens + workload.prompt_tokens + workload.output_tokens
             raise BenchError(
                 f"{workload.name}: a request yielded {completion.output_tokens} tokens instead of "
-                f"{workload.output_tokens}, so the figure would be false. The engine must honour ignore_eos and "
+                f"{asked}, so the figure would be false. The engine must honour ignore_eos and "
                 f"allow a context of {context:,} tokens: raise max_model_len, or choose other --workloads."
             )

@@ -14,19 +14,22 @@ from typing import Any
 import pytest
 
 from kvferry.deployments.bench import command
+from kvferry.deployments.bench.in_process import InProcessTarget
 from kvferry.deployments.bench.report import summarize
-from kvferry.deployments.bench.workloads import WORKLOADS, Completion, Round
+from kvferry.deployments.bench.workloads import GPU_WORKLOADS, WORKLOADS, Completion, Round
+from support.models import tiny
 
 
 class FakeServer(ThreadingHTTPServer):
     """Records requests, and misbehaves as a test tells it to."""
 
-    request_queue_size = 64
+    request_queue_size = 512
 
     def __init__(self) -> None:
         super().__init__(("127.0.0.1", 0), FakeHandler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests: list[dict[str, Any]] = []
+        self.paths = ["/v1/completions"]
         self.api_key: str | None = None
         self.last_event: dict[str, Any] | None = None  # replaces the true usage
 
@@ -39,21 +42,21 @@ class FakeHandler(BaseHTTPRequestHandler):
     server: FakeServer
 
     def do_GET(self) -> None:
-        self.answer("/v1/models", json.dumps({"data": [{"id": "first"}, {"id": "second"}]}))
+        self.answer(["/v1/models"], json.dumps({"data": [{"id": "first"}, {"id": "second"}]}))
 
     def do_POST(self) -> None:
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         # Fewer events than tokens, as from a server that gathers them.
         token = {"choices": [{"text": "a few tokens"}], "usage": None}
-        usage = {"choices": [], "usage": {"completion_tokens": request["max_tokens"]}}
+        usage = {"choices": [], "usage": {"completion_tokens": request.get("max_tokens")}}
         events = [json.dumps(token), json.dumps(self.server.last_event or usage), "[DONE]"]
-        self.answer("/v1/completions", "".join(f"data: {event}\n\n" for event in events))
+        self.answer(self.server.paths, "".join(f"data: {event}\n\n" for event in events))
 
-    def answer(self, path: str, body: str) -> None:
+    def answer(self, paths: list[str], body: str) -> None:
         if self.server.api_key and self.headers["Authorization"] != f"Bearer {self.server.api_key}":
             self.send_error(401)
-        elif self.path != path:
+        elif self.path not in paths:
             self.send_error(404)
         else:
             self.send_response(200)
@@ -110,6 +113,31 @@ def test_shared_prefix_is_sent_once_before_its_requests(server: FakeServer) -> N
     prefix, *prompts = (request["prompt"] for request in server.requests if len(request["prompt"]) >= 1024)
     assert len(prefix) == 1024
     assert [prompt[:-32] for prompt in prompts] == [prefix] * 16
+
+
+def test_gpu_workloads_send_their_sampling_and_their_own_lengths(server: FakeServer) -> None:
+    assert bench("--url", server.url, "--workloads", "penalty", "mixed", "--rounds", "1") == 0
+    penalty, mixed = server.requests[-384:-256], server.requests[-256:]
+    assert {(each["temperature"], each["top_k"], each["repetition_penalty"]) for each in penalty} == {(0.7, 20, 1.05)}
+    lengths = sorted((len(each["prompt"]), each["max_tokens"]) for each in mixed)
+    assert lengths == sorted(GPU_WORKLOADS["mixed"].lengths()) and len(set(lengths)) > 200
+
+
+def test_an_engine_in_this_process_takes_lengths_and_sampling() -> None:
+    settings = {"attention_backend": "reference", "kv_cache_size": "1MiB", "skip_tokenizer_init": True, "threads": 1}
+    target = InProcessTarget(str(tiny("llama")), settings)
+    completions = target.generate([[5, 6], [7]], [3, 2], **GPU_WORKLOADS["penalty"].sampling)
+    assert [each.output_tokens for each in completions] == [3, 2]
+
+
+def test_the_agent_workload_needs_a_server_that_counts_cached_tokens(
+    server: FakeServer, capsys: pytest.CaptureFixture[str]
+) -> None:
+    assert bench("--workloads", "agent") == 1
+    assert "Add --url" in capsys.readouterr().err
+    server.paths = ["/v1/chat/completions", "/v1/responses", "/v1/messages"]
+    assert bench("--url", server.url, "--workloads", "agent") == 1
+    assert "doesn't count its cached tokens" in capsys.readouterr().err
 
 
 def test_figures_are_medians_of_rounds_and_of_requests() -> None:

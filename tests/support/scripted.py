@@ -50,7 +50,7 @@ def reply_to(prompt):
 class ScriptedReplica(Replica):
     def make_executor(self):
         executor, add = super().make_executor(), Scheduler.add
-        tokenizer = Tokenizer.from_file(f"{self.spec.resolved.source.folder}/tokenizer.json")
+        tokenizer = Tokenizer.from_file(f"{self.spec.resolved.source.folder()}/tokenizer.json")
         replies = {}  # by seed, which a step's samplings have too
 
         def scripted_add(scheduler, request, *more, **options):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, model_validator
 
 from kvferry.deployments.protocols.bodies import Json, known_type
 from kvferry.engine.text.tool_use import Tool, ToolUse
@@ -88,8 +88,14 @@ class AllowedTools(BaseModel):
 
 Choice = NamedTool | AllowedTools
 Mode = Literal["none", "auto", "required"]
-# The object comes first, so that its error is the one that is reported.
-ToolChoice = Annotated[Choice, Field(discriminator="type"), known_type(Choice, NOT_HOSTED)] | Mode
+CHOICE: TypeAdapter[Choice] = TypeAdapter(
+    Annotated[Choice, Field(discriminator="type"), known_type(Choice, NOT_HOSTED)]
+)
+MODE: TypeAdapter[Mode] = TypeAdapter(Mode)
+# A plain union would report a bad mode as a failure to be an object.
+ToolChoice = Annotated[
+    Choice | Mode, BeforeValidator(lambda given: (MODE if isinstance(given, str) else CHOICE).validate_python(given))
+]
 
 
 def flat_name(namespace: str | None, name: str) -> str:

@@ -16,7 +16,7 @@ from kvferry.engine import InvalidRequest
 from kvferry.engine.request import TokenEvent
 from kvferry.engine.text.parts import Text
 
-LIMITS = LimitSettings(max_body_size=200_000, response_store_size=300_000)
+LIMITS = LimitSettings(max_body_size="200kB", response_store_size="300kB")
 
 
 class DictatedGateway:
