@@ -111,7 +111,7 @@ def _usage(conversation: Conversation, stream: "Streamed") -> Usage:
         raise BenchError(message) from None
     if usage.output_tokens != OUTPUT_TOKENS:
         raise BenchError(
-            f"{NAME}: a request to {conversation.path} yielded {usage.output_tokens} tokens instead of {OUTPUT_TOKENS}, "
+            f"{NAME}: {conversation.path} yielded {usage.output_tokens} tokens instead of {OUTPUT_TOKENS}, "
             "so the figure would be false. The server must honour ignore_eos and allow a context of 4,096 tokens."
         )
     return usage

@@ -123,6 +123,7 @@ def test_gpu_workloads_send_their_sampling_and_their_own_lengths(server: FakeSer
     assert lengths == sorted(GPU_WORKLOADS["mixed"].lengths()) and len(set(lengths)) > 200
 
 
+@pytest.mark.slow
 def test_an_engine_in_this_process_takes_lengths_and_sampling() -> None:
     settings = {"attention_backend": "reference", "kv_cache_size": "1MiB", "skip_tokenizer_init": True, "threads": 1}
     target = InProcessTarget(str(tiny("llama")), settings)

@@ -1,4 +1,4 @@
-"""Holds what the server writes to the types of the `openai` and `anthropic` packages, which don't check it themselves."""
+"""Holds what the server writes to the types of `openai` and `anthropic`, which don't check it themselves."""
 
 import json
 
