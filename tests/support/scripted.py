@@ -2,13 +2,14 @@
 
 import json
 import re
+import sys
 import time
+from functools import partial
 
 from tokenizers import Tokenizer
 
-from kvferry.cluster.config import AppSettings
 from kvferry.cluster.replica.replica import Replica
-from kvferry.deployments.app import build_graph
+from kvferry.deployments import app, cli
 from kvferry.deployments.engine import EngineDeployment
 from kvferry.engine.plan import Outcome, Sample
 from kvferry.engine.scheduler import Scheduler
@@ -72,5 +73,7 @@ class ScriptedEngine(EngineDeployment):
     replica_class = ScriptedReplica
 
 
-def build(args):
-    return build_graph(AppSettings.parse(args), ScriptedEngine)
+def main():
+    """`kvferry`'s command line."""
+    app.build_graph = partial(app.build_graph, engine_class=ScriptedEngine)
+    sys.exit(cli.main())
