@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from kvferry.cluster.config import PoolSettings, Role
 
-# A cached prefix counts as this many fewer requests, up to a limit: past that, a hot prefix is copied to the
-# next replica and doesn't pile onto one.
+# Cached tokens that a replica lacks and another has count as more requests, up to a limit: past that, a hot prefix is
+# copied to the next replica and doesn't pile onto one. A system prompt that all have doesn't use up the limit.
 TOKENS_PER_REQUEST = 128
 MOST_AFFINITY = 3.5
 
@@ -30,12 +30,14 @@ def route(stage: Role, candidates: Sequence[Candidate], pools: Mapping[str, Pool
     spare = [each for each in candidates if each.pool in able and able[each.pool].overflow]
     asleep = [name for name in able if all(each.pool != name for each in candidates)]
     full = all(each.waiting >= able[each.pool].target_queue_depth for each in usual)
+    listed = usual + spare if full else usual
+    most_cached = max((each.cached for each in listed), default=0)
 
     def cost(each: Candidate) -> tuple[bool, float]:
-        affinity = min(each.cached / TOKENS_PER_REQUEST, MOST_AFFINITY)
-        return each.waiting > 0, (each.load + each.waiting + 1) / able[each.pool].weight - affinity
+        lack = min((most_cached - each.cached) / TOKENS_PER_REQUEST, MOST_AFFINITY)
+        return each.waiting > 0, (each.load + each.waiting + 1) / able[each.pool].weight + lack
 
-    best = min(usual + spare if full else usual, key=cost, default=None)
+    best = min(listed, key=cost, default=None)
     wake = [name for name in asleep if not able[name].overflow] if all(each.waiting for each in usual) else []
     if usual and full:
         wake += [name for name in asleep if able[name].overflow]

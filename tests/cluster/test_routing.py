@@ -20,6 +20,11 @@ def test_a_request_follows_its_prefix():
     )
 
 
+def test_a_conversation_stays_on_its_replica_though_all_have_its_system_prompt():
+    candidates = [Candidate("a", "main", 0, 0, cached=2000), Candidate("b", "main", 2, 0, cached=2600)]
+    assert route("prefill", candidates, ONE).replica == "b"
+
+
 def test_a_hot_prefix_does_not_pile_onto_one_replica():
     loads = spread([Candidate("a", "main", 0, 0, cached=8000), Candidate("b", "main", 0, 0)], ONE, 40)
     assert loads == {"a": 22, "b": 18}
