@@ -45,4 +45,5 @@ class ExtendedBody(Body):
             cache_salt=self.cache_salt,
             priority=self.priority,
             constraint_field="tools" if schema is None else schema_field,
+            cut_max_tokens=True,  # agents ask for far more than they expect to need
         )
