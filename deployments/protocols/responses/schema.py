@@ -19,7 +19,7 @@ ECHOED = {
 }
 
 
-class TextFormat(BaseModel):
+class ReplyFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"]
     name: str = "response"
     description: str | None = None
@@ -38,7 +38,7 @@ class TextFormat(BaseModel):
 
 
 class TextConfig(BaseModel):
-    format: TextFormat | None = TextFormat(type="text")
+    format: ReplyFormat | None = ReplyFormat(type="text")
 
 
 class ReasoningConfig(BaseModel):
@@ -99,7 +99,7 @@ class ResponseBody(InputTokensBody):
     def request(self, conversation: Conversation) -> InferenceRequest:
         logprobs = self.top_logprobs if self.top_logprobs or LOGPROBS in self.include else None
         sampling = {"max_tokens": self.max_output_tokens, "logprobs": logprobs}
-        form = self.text.format or TextFormat(type="text")
+        form = self.text.format or ReplyFormat(type="text")
         schema = {"type": "object"} if form.type == "json_object" else form.definition
         return self.inference_request(conversation, sampling, schema, "text")
 

@@ -14,7 +14,7 @@ SKIPPED = ("web_search", "tool_search")
 NOT_HOSTED = "This server runs no tools itself. Leave it out, or offer it as a function that your client runs"
 
 
-class FunctionTool(BaseModel):
+class FunctionDefinition(BaseModel):
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -37,7 +37,7 @@ class InputFormat(BaseModel):
         return self
 
 
-class CustomTool(BaseModel):
+class CustomDefinition(BaseModel):
     type: Literal["custom"]
     name: str
     description: str | None = None
@@ -50,7 +50,7 @@ class CustomTool(BaseModel):
         return tool
 
 
-Single = FunctionTool | CustomTool
+Single = FunctionDefinition | CustomDefinition
 
 
 class Namespace(BaseModel):
@@ -74,19 +74,19 @@ Tools = Annotated[
 ]
 
 
-class NamedTool(BaseModel):
+class ChosenTool(BaseModel):
     type: Literal["function", "custom", "namespace"]
     name: str
     namespace: str | None = None
 
 
-class AllowedTools(BaseModel):
+class AllowedSubset(BaseModel):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list[NamedTool], Field(fail_fast=True), BeforeValidator(_without_skipped)]
+    tools: Annotated[list[ChosenTool], Field(fail_fast=True), BeforeValidator(_without_skipped)]
 
 
-Choice = NamedTool | AllowedTools
+Choice = ChosenTool | AllowedSubset
 Mode = Literal["none", "auto", "required"]
 CHOICE: TypeAdapter[Choice] = TypeAdapter(
     Annotated[Choice, Field(discriminator="type"), known_type(Choice, NOT_HOSTED)]
@@ -122,11 +122,11 @@ class Toolbox:
     def tool_use(self, choice: Choice | Mode, parallel: bool) -> ToolUse:
         if isinstance(choice, str):
             return ToolUse(self._tools, choice, parallel=parallel)
-        if isinstance(choice, NamedTool):
+        if isinstance(choice, ChosenTool):
             return ToolUse(self._tools, "required", self._allowed([choice]), parallel=False)
         return ToolUse(self._tools, choice.mode, self._allowed(choice.tools), parallel)
 
-    def _allowed(self, named: list[NamedTool]) -> list[str]:
+    def _allowed(self, named: list[ChosenTool]) -> list[str]:
         whole = {each.name for each in named if each.type == "namespace"}
         members = [flat for flat, (namespace, _) in self._places.items() if namespace in whole]
         return members + [flat_name(each.namespace, each.name) for each in named if each.type != "namespace"]
