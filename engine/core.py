@@ -111,7 +111,10 @@ class Engine:
                 self.scheduler.roll_back(each)
             raise
         self._in_flight = step
-        return self.scheduler.commit(last, outcome) if last and outcome else []
+        events = self.scheduler.commit(last, outcome) if last and outcome else []
+        if step and step.plan.holds_sampling:  # its forward pass runs meanwhile
+            self.executor.sample_held(self.scheduler.held_samplings(step))
+        return events
 
     def _receive(self) -> None:
         if not (self._answer and self._answer.done()):
@@ -145,6 +148,7 @@ def start_engine(resolved: ResolvedConfig, executor: Executor, link: Link, name:
     home = Home(link.address, link.node, unit_bytes, state.slot_bytes if state else 0, identity)
     keys_from = identity if settings.enable_prefix_caching else None
     scheduler = Scheduler(Lease(name, layout, home), settings.max_num_seqs, keys_from, settings.speculative_tokens)
+    scheduler.ranks_count_tokens = executor.call(Runner.counts_tokens)[0]
     if settings.speculative_config:
         scheduler.lookup = settings.speculative_config.lookup
     if scheduler.max_num_seqs < settings.max_num_seqs:

@@ -1,7 +1,7 @@
 """A replica's side of the cache: the blocks and slots leased to it, and what it has yet to tell the manager."""
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Collection
 
 from kvferry.engine.cache.changes import Advanced, Change, Drew, Fetched, Filled, Forked, HandedOff, Preempted, Released
 from kvferry.engine.cache.keys import STATE
@@ -12,6 +12,7 @@ from kvferry.engine.slot_lease import SlotLease
 
 LOOKAHEAD = 32  # tokens that each sequence can generate without hearing from the manager
 PATIENCE = 16  # steps that a change may wait for a report with a better reason
+STEPS_BETWEEN_COUNTS = 8  # of the blocks that are needed, while all sequences decode. It is well within LOOKAHEAD
 
 
 class Lease:
@@ -29,6 +30,7 @@ class Lease:
         self._manager_epoch: int | None = None
         self._changes: list[Change] = []
         self._copied = 0
+        self._may_skip = False  # the next count of what the running sequences need
         self._steps = 0  # since the last report
         # Asking again is pointless until something is freed or, for a deferred ask, filled.
         self._freed = self._filled = False
@@ -135,27 +137,32 @@ class Lease:
     def fetched(self, sequence: Sequence, bytes_per_second: float) -> None:
         self._let_go(Fetched(sequence.id, bytes_per_second))
 
-    def stepped(self, granted: int) -> None:
+    def stepped(self, granted: int, only_decodes: bool = False) -> None:
         """A step has run, and with it the copies of the grants up to this one."""
         self._steps += 1
+        self._may_skip = only_decodes and self._steps % STEPS_BETWEEN_COUNTS != 0
         if granted > self._copied:
             self._copied, self._freed = granted, True
 
-    def report(self, running: Iterable[Sequence], waiting: list[Sequence], now: bool = False) -> Report | None:
+    def report(self, running: Collection[Sequence], waiting: list[Sequence], now: bool = False) -> Report | None:
         """The next report, if one is worth its round trip and none is in flight."""
         if self.in_flight:
             return None
-        running = list(running)
-        needed = sum(map(self._blocks_ahead, running))
-        low = 0 < needed >= 2 * len(self.spare) and (self._freed or not self._short)
-        needed_slots = self.slots.needed(running + waiting) if self.slots else 0
-        if self.slots and needed_slots > len(self.slots.spare):
-            low = low or self._freed or not self._short_of_slots
         retry = self._freed or (self._deferred and (self._filled or self._steps >= PATIENCE))
         candidates = waiting if self._deferred else waiting[:1]  # only a deferred ask may be overtaken
         ask = any(retry or sequence.id not in self._refused for sequence in candidates)
         tidy = (self._changes or self._freed) and (not running or self._steps >= PATIENCE)
-        if not (now or self._urgent or low or ask or tidy or self._manager_epoch is None):
+        is_due = now or self._urgent or ask or tidy or self._manager_epoch is None
+        may_skip, self._may_skip = self._may_skip, False
+        if may_skip and self.spare and not is_due:
+            return None
+        running = list(running)
+        needed = self._blocks_ahead(running)
+        low = 0 < needed >= 2 * len(self.spare) and (self._freed or not self._short)
+        needed_slots = self.slots.needed(running + waiting) if self.slots else 0
+        if self.slots and needed_slots > len(self.slots.spare):
+            low = low or self._freed or not self._short_of_slots
+        if not (is_due or low):
             return None
 
         snapshot = None
@@ -231,10 +238,15 @@ class Lease:
         self._let_go(change)
         self._urgent = True
 
-    def _blocks_ahead(self, sequence: Sequence) -> int:
-        reach = min(len(sequence.tokens), sequence.planned + 2 * self.layout.chunk) + LOOKAHEAD
-        blocks = self.layout.blocks_for(min(reach, sequence.final_length))
-        return sum(max(0, blocks - len(table)) + sequence.tables.shares_last for table in sequence.tables.groups)
+    def _blocks_ahead(self, running: list[Sequence]) -> int:
+        needed, size, two_chunks = 0, self.layout.block_size, 2 * self.layout.chunk
+        for sequence in running:  # without calls, since it runs for every sequence before every report
+            length, soon = len(sequence.tokens), sequence.planned + two_chunks
+            reach = (length if length < soon else soon) + LOOKAHEAD
+            blocks = -(-(reach if reach < sequence.final_length else sequence.final_length) // size)
+            for table in sequence.tables.groups:
+                needed += (blocks - len(table) if blocks > len(table) else 0) + sequence.tables.shares_last
+        return needed
 
     def _ask(self, sequence: Sequence) -> Ask:
         has_run, received = sequence.generated or sequence.computed, sequence.received

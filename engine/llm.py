@@ -22,6 +22,7 @@ from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.execution.executor import in_process
 from kvferry.engine.execution.parallelism import for_this_host
 from kvferry.engine.execution.spawned import SpawnedRanks
+from kvferry.engine.heap import frozen_heap
 from kvferry.engine.loading.embedding import EmbeddingConfig, read_embedding_config
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.outputs import (
@@ -140,7 +141,7 @@ class LLM:
         """The events of ready-made requests, which are drawn only as the queue has room. Closing it aborts them."""
         scheduler, pending = self.engine.scheduler, iter(requests)
         detokenizer = Detokenizer(self.tokenizer) if self.tokenizer else None
-        with self._lock:
+        with self._lock, frozen_heap():
             try:
                 while True:
                     for request in itertools.islice(pending, max(0, scheduler.max_num_seqs - len(scheduler.waiting))):

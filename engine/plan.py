@@ -21,7 +21,7 @@ class ChunkState(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence. The batch's rows are all chunks' tokens, in order."""
+    """Consecutive tokens of one sequence. The batch's rows are the decodes', then all chunks' tokens in order."""
 
     start: int
     token_ids: list[int]  # ~n stands for the token of the last step's nth sampling, which isn't known yet
@@ -39,6 +39,37 @@ class SamplingMetadata(NamedTuple):
     banned: frozenset[int]
     history: list[int]  # the prompt and the generated tokens, if a penalty needs them
     allowed: bytes | None = None  # a bit for each token, if a grammar limits them
+
+
+class Joined(NamedTuple):
+    """A sequence that is new to the decode batch."""
+
+    number: int
+    tables: list["array[int]"]
+    params: SamplingParams
+    choice: int
+    prompt_length: int
+    stop_ids: frozenset[int]
+    history: list[int]  # its tokens, if a penalty needs them
+    carried: int | None  # the sampling of the last step that gives one more
+
+
+class TableChange(NamedTuple):
+    group: int
+    number: int
+    place: int
+    block: int
+
+
+class Decodes(NamedTuple):
+    """A row and a sampling for each of some sequences in the decode batch, which the ranks know by a number."""
+
+    numbers: list[int]
+    positions: list[int]
+    token_ids: list[int]  # as a chunk's
+    states: list[ChunkState]  # if the model has recurrent state
+    joined: list[Joined]  # since the last step that had decodes
+    changes: list[TableChange]
 
 
 class Score(NamedTuple):
@@ -61,6 +92,8 @@ class Plan:
     samplings: list[SamplingMetadata] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)
     pools: list[slice] = field(default_factory=list)  # rows whose hidden states are to be summed
+    decodes: Decodes | None = None  # their rows and samplings come before all others
+    holds_sampling: bool = False  # the samplings depend on the last step's tokens, and follow in a call of their own
 
 
 class Outcome(NamedTuple):

@@ -67,7 +67,7 @@ class TokenEvent:
     choice: int
     index: int  # how many tokens the choice had before these
     token_ids: list[int]
-    logprobs: list[TokenLogprobs] = field(default_factory=list)
+    logprobs: Sequence[TokenLogprobs] = ()  # this and the like are seldom used, so by default they allocate nothing
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None  # the token or string that ended it
     cached_tokens: int = 0
@@ -77,7 +77,7 @@ class TokenEvent:
     internal_error: bool = False  # the error is ours, not the request's
     # The detokenizer adds these.
     text: str = ""
-    offsets: list[int] = field(default_factory=list)  # where each token starts in the choice's text, with logprobs
+    offsets: tuple[int, ...] = ()  # where each token starts in the choice's text, with logprobs
     spellings: dict[int, bytes] = field(default_factory=dict)  # of every token that has a logprob
     thinking_tokens: int = 0  # how many of the choice's tokens so far were thinking
 

@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from kvferry.engine.cache.keys import KEY_TOKENS, STATE, PrefixKeys
 from kvferry.engine.cache.messages import Fetch, Grant, Handoff, ReceivedKV, Report
 from kvferry.engine.counters import Counters
+from kvferry.engine.decode_batch import DecodeBatch, Member
 from kvferry.engine.lease import Lease
 from kvferry.engine.params import SamplingParams
 from kvferry.engine.plan import Chunk, Outcome, Plan, Sample, SamplingMetadata, Score
@@ -42,6 +43,7 @@ class Step:
     granted: int
     entries: list[Entry] = field(default_factory=list)
     rows: int = 0
+    members: list[Member] = field(default_factory=list)  # of the decode batch, before the entries
 
 
 class Scheduler:
@@ -51,6 +53,8 @@ class Scheduler:
         if lease.slots:
             lease.slots.drafts, self.max_num_seqs = speculative_tokens, min(max_num_seqs, lease.layout.most_running)
         self.counters = Counters()
+        self.decodes = DecodeBatch(lease, min(self.max_num_seqs, lease.layout.chunk))
+        self.ranks_count_tokens = False  # so that a sequence with a penalty may join the decode batch
         # Both in order of precedence, among requests of one priority.
         self.waiting: dict[int, Sequence] = {}
         self.running: dict[int, Sequence] = {}
@@ -194,10 +198,10 @@ class Scheduler:
         if not copies_only and self.lease.exhausted and self._is_anyone_stuck():
             self._preempt(max(reversed(self.running.values()), key=_priority))
         step = Step(Plan(copies=[]), self.lease.granted)
-        candidates = [] if copies_only else self._candidates(ahead)
+        candidates = [] if copies_only else self._plan_decodes(step, ahead)
         for sequence in candidates:
             budget = self.lease.layout.chunk - step.rows
-            if budget == 0 or len(step.entries) == self.max_num_seqs:
+            if budget == 0 or len(step.members) + len(step.entries) == self.max_num_seqs:
                 break
             end = self.lease.extend(
                 sequence, min(len(sequence.tokens) + (sequence in ahead), sequence.planned + budget)
@@ -211,16 +215,19 @@ class Scheduler:
                     others = len(candidates) - len(step.entries)  # each keeps a row
                     self._speculate(step, self.lease.layout.chunk - step.rows - others, len(candidates))
         step.plan.copies, self.lease.copies = self.lease.copies, []
-        return step if step.entries or step.plan.copies else None
+        return step if step.members or step.entries or step.plan.copies else None
 
     def commit(self, step: Step, outcome: Outcome) -> list[TokenEvent]:
         self._count(step)
-        self.lease.stepped(step.granted)
-        events = []
+        self.lease.stepped(step.granted, only_decodes=not step.entries)
+        events, others = self.decodes.commit(step.members, outcome.samples)
+        self.counters.generated_tokens += len(events)
+        events += [self._append(sequence, [sample], None) for sequence, sample in others]
+        own_samples = outcome.samples[len(step.members) :]
         for sequence, version, _, end, samplings, scores, pools, drafts in step.entries:
             if sequence.version != version:
                 continue  # aborted or preempted since the step was planned
-            self.lease.advance(sequence, end)
+            self.decodes.advance(sequence, end)
             if sequence.scores is not None:
                 sequence.scores += outcome.scores[scores]
             for part in outcome.sums[pools]:
@@ -229,15 +236,29 @@ class Scheduler:
                 self._remove(sequence)
             elif end == len(sequence.tokens):
                 prompt_scores, sequence.scores = sequence.scores, None
-                samples = outcome.samples[samplings]
+                samples = own_samples[samplings]
                 kept = 1 + self._count_right(drafts, samples)
                 for number, each in enumerate([sequence, *self._fork(sequence)]):
                     events.append(self._append(each, samples[number : number + kept], prompt_scores))
         return events
 
+    def held_samplings(self, step: Step) -> list[SamplingMetadata]:
+        """The samplings of a step in flight, now that the tokens before them have been committed."""
+        samplings = step.plan.samplings[:]
+        for sequence, version, _, _, own, *_ in step.entries:
+            if sequence.version == version and sequence.generated and _reads_its_tokens(sequence):
+                rows = (each.row for each in samplings[own])
+                samplings[own] = [_sampling(row, sequence, sequence.generated, sequence.matcher, []) for row in rows]
+        return samplings
+
     def roll_back(self, step: Step) -> None:
         """Forget a step that may have run in part. Running it again is harmless, except to recurrent state."""
         self.lease.copies[:0] = step.plan.copies
+        for member in step.members:
+            member.sequence.planned = member.sequence.computed
+        # The ranks may have missed what the step said of the decode batch.
+        for sequence in list(self.decodes.members) if step.members else ():
+            self.decodes.leave(sequence)
         for entry in step.entries:
             if entry.sequence.version == entry.version:
                 entry.sequence.planned = entry.start
@@ -252,24 +273,41 @@ class Scheduler:
         return sequence
 
     def _must_commit(self, step: Step) -> bool:
-        """A penalty, a bad word or a grammar needs the sampled token here. And a commit may save a preemption."""
-        sequences = (entry.sequence for entry in step.entries)
-        return self.lease.exhausted or any(
-            each.runs_alone or each.matcher or each.request.bad_words or each.request.params.has_penalties
-            for each in sequences
-        )
+        """A commit may save a preemption, and ends a sequence's time alone."""
+        return self.lease.exhausted or any(entry.sequence.runs_alone for entry in step.entries)
 
     def _samplings_to_follow(self, step: Step) -> dict[Sequence, int]:
         """Not those that end with their sampling, nor those that fork at it."""
         return {
-            sequence: samplings.start
+            sequence: len(step.members) + samplings.start
             for sequence, version, _, _, samplings, *_ in step.entries
             if sequence.version == version
             and len(step.plan.samplings[samplings]) == 1 < sequence.max_tokens - sequence.generated
         }
 
-    def _candidates(self, ahead: Container[Sequence] = ()) -> list[Sequence]:
-        ready = [each for each in self.running.values() if each.planned < len(each.tokens) or each in ahead]
+    def _plan_decodes(self, step: Step, ahead: Mapping[Sequence, int]) -> list[Sequence]:
+        """Give the decode batch its rows. Returns the other sequences that have tokens to compute."""
+        members = self.decodes.members
+        others = self._candidates([each for each in self.running.values() if each not in members], ahead)
+        if others and others[0].runs_alone:
+            return others
+        for sequence in others:
+            if self._only_decodes(sequence, ahead):
+                self.decodes.join(sequence, ahead.get(sequence))
+        step.members, step.plan.decodes = self.decodes.plan()
+        step.rows = len(step.members)
+        return [each for each in others if each not in members]
+
+    def _only_decodes(self, sequence: Sequence, ahead: Container[Sequence]) -> bool:
+        """Whether each of its steps from now on takes one token, and nothing more from the host."""
+        request, is_ahead = sequence.request, sequence in ahead
+        if self.speculative_tokens or sequence.matcher or request.bad_words:
+            return False
+        is_replying = sequence.generated + is_ahead > 0 and len(sequence.tokens) + is_ahead == sequence.planned + 1
+        return is_replying and (self.ranks_count_tokens or not request.params.has_penalties)
+
+    def _candidates(self, sequences: Iterable[Sequence], ahead: Container[Sequence] = ()) -> list[Sequence]:
+        ready = [each for each in sequences if each.planned < len(each.tokens) or each in ahead]
         if self._has_priorities:
             ready.sort(key=_priority)
         # Streams that are under way come first, so that a long prompt doesn't stall them.
@@ -277,7 +315,7 @@ class Scheduler:
         return [sequence for sequence in ready if sequence.runs_alone][:1] or ready
 
     def _is_anyone_stuck(self) -> bool:
-        first = self._candidates()[: self.max_num_seqs]
+        first = self._candidates(self.running.values())[: self.max_num_seqs]
         return any(self.lease.extend(sequence, sequence.planned + 1) <= sequence.planned for sequence in first)
 
     def _enter(self, step: Step, sequence: Sequence, end: int, carried: int | None) -> None:
@@ -285,6 +323,8 @@ class Scheduler:
         samplings, scores, pools = len(plan.samplings), len(plan.scores), len(plan.pools)
         tokens = sequence.tokens[start:end] if carried is None else [~carried]
         generated = sequence.generated + (carried is not None)
+        is_held = carried is not None and _reads_its_tokens(sequence)
+        plan.holds_sampling |= is_held
         state = self.lease.slots.plan(sequence, start, end) if self.lease.slots else None
         plan.chunks.append(Chunk(start, tokens, [table[:] for table in sequence.tables.groups], state))
         if sequence.scores is not None:
@@ -295,7 +335,7 @@ class Scheduler:
             plan.pools.append(slice(step.rows + max(0, sequence.pooled - start), step.rows + end - start))
         step.rows += end - start
         if end >= len(sequence.tokens) and sequence.max_tokens:
-            sampling = _sampling(step.rows - 1, sequence, generated, sequence.matcher, [])
+            sampling = _sampling(step.rows - 1, sequence, generated, None if is_held else sequence.matcher, [])
             plan.samplings += [sampling, *(sampling._replace(choice=choice) for choice in sequence.followers)]
         spans = slice(samplings, len(plan.samplings)), slice(scores, len(plan.scores)), slice(pools, len(plan.pools))
         step.entries.append(Entry(sequence, sequence.version, start, end, *spans, []))
@@ -351,7 +391,7 @@ class Scheduler:
             sequence.tokens.append(token)
             event.token_ids.append(token)
             if logprobs:
-                event.logprobs.append(logprobs)
+                event.logprobs = (*event.logprobs, logprobs)
             if token in sequence.request.stop_ids:
                 event.finish_reason = "stop"
                 event.stop_reason = token if token in sequence.request.params.stop_token_ids else None
@@ -379,11 +419,13 @@ class Scheduler:
 
     def _preempt(self, sequence: Sequence, intact: bool = True) -> None:
         self.counters.preemptions += 1
+        self.decodes.leave(sequence)
         self.lease.preempt(self.running.pop(sequence.id), intact)
         sequence.status, sequence.version = Status.WAITING, sequence.version + 1
         self.waiting = {sequence.id: sequence} | self.waiting
 
     def _remove(self, sequence: Sequence, release: bool = True) -> None:
+        self.decodes.leave(sequence)
         self.running.pop(sequence.id, None)
         self.waiting.pop(sequence.id, None)
         if release:
@@ -408,6 +450,11 @@ class Scheduler:
         for sequence, _, start, end, *_ in step.entries:
             decodes = sequence.generated > 0 and end >= len(sequence.tokens)
             counters.prefill_tokens += end - start - decodes
+
+
+def _reads_its_tokens(sequence: Sequence) -> bool:
+    """Whether what the host says of its next sampling depends on its last token."""
+    return bool(sequence.matcher or sequence.request.bad_words or sequence.request.params.has_penalties)
 
 
 def _priority(sequence: Sequence) -> int:

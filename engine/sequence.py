@@ -75,6 +75,12 @@ class Sequence:
     hidden_sum: NDArray[np.float64] | float = 0.0
     matcher: GrammarMatcher | None = None
     proposer: NgramProposer = field(default_factory=NgramProposer)
+    max_tokens: int = field(init=False)
+    final_length: int = field(init=False)  # the most tokens that it will compute: the last one is never fed back
+
+    def __post_init__(self) -> None:
+        self.max_tokens = self.request.params.max_tokens or 0
+        self.final_length = len(self.request.prompt) + max(0, self.max_tokens - 1)
 
     @property
     def generated(self) -> int:
@@ -96,12 +102,3 @@ class Sequence:
         if self.request.embedding:
             return self.pooled
         return len(self.tokens) - 1 if self.scores is None else len(self.scores)
-
-    @property
-    def max_tokens(self) -> int:
-        return self.request.params.max_tokens or 0
-
-    @property
-    def final_length(self) -> int:
-        """The most tokens that it will compute: the last one sampled is never fed back."""
-        return len(self.request.prompt) + max(0, self.max_tokens - 1)

@@ -1,9 +1,10 @@
 """The records that kernels take as arguments."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -189,6 +190,32 @@ class Draw(NamedTuple):
     key: int = 0  # 64 bits that fix the noise
     floor: float = -np.inf  # lower logits are left out
     top_p: float = 1.0  # of what the floor leaves
+
+
+class Draws(Sequence[Draw]):
+    """Draws as one array for each field, which a device can take without a look at each."""
+
+    def __init__(self, *columns: NDArray[Any]) -> None:
+        self.columns = columns
+        self.rows, self.temperatures, self.keys, self.floors, self.top_ps = columns
+
+    @classmethod
+    def of(cls, draws: Sequence[Draw]) -> "Draws":
+        if isinstance(draws, Draws):
+            return draws
+        types = (np.int64, np.float64, np.uint64, np.float64, np.float64)
+        return cls(*(np.array(column, kind) for column, kind in zip(zip(*draws, strict=True), types, strict=True)))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __iter__(self) -> Iterator[Draw]:
+        return map(Draw, *(column.tolist() for column in self.columns))
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(place, slice):
+            return Draws(*(column[place] for column in self.columns))
+        return Draw(*(column[place].item() for column in self.columns))
 
 
 # A token's noise is a hash of (key, token id). Both rounds are MurmurHash3's finalizer: (shift, multiplier) steps.

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from kvferry.engine.core import Engine
 from kvferry.engine.errors import EngineFailure
+from kvferry.engine.heap import frozen_heap
 from kvferry.engine.request import TokenEvent
 
 T = TypeVar("T")
@@ -57,6 +58,7 @@ class EngineLoop:
         self._stopped = True
         self.wake()
 
+    @frozen_heap()
     def _run(self) -> None:
         engine, reported = self.engine, time.monotonic()
         try:

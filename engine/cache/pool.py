@@ -47,6 +47,7 @@ class BlockPool:
         return block
 
     def release(self, block: int) -> None:
+        assert block in self.references, "a block was released more often than it was retained"
         self.references[block] -= 1
         if self.references[block] == 0:
             del self.references[block]

@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from kvferry.engine.execution.runner import Runner
 from kvferry.engine.loading.resolved import ResolvedConfig
-from kvferry.engine.plan import Outcome, Plan
+from kvferry.engine.plan import Outcome, Plan, SamplingMetadata
 from kvferry.kernels.collective import Rendezvous
 
 P = ParamSpec("P")
@@ -32,6 +32,9 @@ class Executor(ABC):
     def advance(self, plan: Plan | None) -> Outcome | None:
         """Start this plan, then wait for the one that was started before it. Only if the ranks overlap steps."""
         return self.call(Runner.advance, plan)[0]
+
+    def sample_held(self, samplings: list[SamplingMetadata]) -> None:
+        self.call(Runner.sample_held, samplings)
 
 
 class LocalExecutor(Executor):

@@ -1,5 +1,6 @@
 """What a tensor-parallel rank does in a process of its own, whoever started it."""
 
+import gc
 import os
 import tempfile
 import uuid
@@ -29,6 +30,7 @@ class Rank:
             resolved = replace(resolved, settings=settings)
             torch.set_num_threads(1)  # torch's idle threads would spin on the other ranks' cores
         self._runner = Runner(resolved, group)
+        gc.freeze()  # for good, as `frozen_heap` does for a while: this process does nothing else
 
     def call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         return method(self._runner, *arguments, **keywords)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvferry.engine.cache.layout import HOLE, CacheLayout
+from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.errors import ConfigError
+from kvferry.engine.execution.batches import BatchBuilder
 from kvferry.engine.execution.profile_run import profile_plans
 from kvferry.engine.execution.sizing import head_rows, kv_memory, size_cache
 from kvferry.engine.execution.stores import RankStores
@@ -19,9 +19,10 @@ from kvferry.engine.loading.loader import load_weights
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.models.decoder import Decoder
 from kvferry.engine.models.shard import Shard
-from kvferry.engine.plan import Chunk, Outcome, Plan, Sample, SamplingMetadata, Score
+from kvferry.engine.plan import Decodes, Outcome, Plan, Sample, SamplingMetadata, Score
 from kvferry.engine.request import TokenLogprobs
 from kvferry.engine.sampling.sampler import Sampler
+from kvferry.engine.sampling.token_counts import tested_token_counts
 from kvferry.engine.sizes import format_size
 from kvferry.kernels.collective import ALONE, Rendezvous
 from kvferry.kernels.contract import (
@@ -34,7 +35,7 @@ from kvferry.kernels.contract import (
     StaticBackend,
 )
 from kvferry.kernels.devices import open_backend
-from kvferry.kernels.operands import Batch, Bounds
+from kvferry.kernels.operands import Bounds
 from kvferry.kernels.platform import DeviceMissing, StepLimits
 from kvferry.kernels.selection import NoBackend
 
@@ -68,8 +69,14 @@ class Runner:
                 f"The GPU has no room for {format_size(resolved.weight_bytes[group.rank])} of weights. "
                 "Stop the other processes that use it, or raise tensor_parallel_size."
             ) from None
-        self._sampler, self._head_rows = Sampler(self.backend), head_rows(resolved.settings)
+        self._head_rows = head_rows(resolved.settings)
         self._overlaps = isinstance(self.backend, QueuedBackend) and not settings.enforce_eager
+        self._sequences = min(resolved.settings.max_num_seqs, resolved.settings.max_num_batched_tokens)  # in a step
+        counts = None
+        if self._overlaps and group.rank == 0:
+            counts = tested_token_counts(self.backend, self._sequences, resolved.spec.vocab_size)
+        self._sampler, self._counts_tokens = Sampler(self.backend, self._sequences, counts), counts is not None
+        self._held: Callable[[list[SamplingMetadata]], None]
         self._pending: Callable[[], Outcome] | None = None
         self._sampled: Tensor | None = None  # the last step's tokens, on the device
 
@@ -83,6 +90,10 @@ class Runner:
         limits = StepLimits(settings.max_num_batched_tokens, settings.max_num_seqs)
         return Traits(self.resolved.dtype, self.resolved.kv_dtype, limits, self._overlaps)
 
+    def counts_tokens(self) -> bool:
+        """Whether this rank's sampler applies penalties to the decode batch."""
+        return self._counts_tokens
+
     def kv_memory(self) -> int:
         self.backend.enter_thread()
         return kv_memory(self.resolved, self._memory, self._profile() if self.backend.memory_use() else None)
@@ -92,7 +103,8 @@ class Runner:
         backend.enter_thread()
         self.stores = RankStores(resolved, self.shard, backend, layout)
         self._forward, self._head = self._model(self.stores, max_model_len)
-        bounds = Bounds(len(layout.groups), min(settings.max_num_seqs, layout.chunk), layout.blocks_for(max_model_len))
+        self._batches = BatchBuilder(layout, self._sequences)
+        bounds = Bounds(len(layout.groups), self._sequences, layout.blocks_for(max_model_len))
         if isinstance(backend, StaticBackend):
             rows = min(layout.chunk, max_model_len)
             self._forward, self._head = backend.compile_ahead(self._forward, self._head, rows, self._head_rows, bounds)
@@ -110,6 +122,11 @@ class Runner:
         last, self._pending = self._pending, None
         self._pending = self._start(plan) if plan else None
         return last() if last else None
+
+    def sample_held(self, samplings: list[SamplingMetadata]) -> None:
+        """Queue the sampling of a plan that `advance` has started, and that holds it."""
+        self._held(samplings)
+        del self._held  # with its logits
 
     def export(self, blocks: list[int], group: int) -> NDArray[np.uint8]:
         """This rank's heads in the portable layout, of blocks that have the shape of this layer group's."""
@@ -144,22 +161,36 @@ class Runner:
         """Queue a step, and return a function that waits for it. On a CPU the work is done by then."""
         self.backend.enter_thread()
         self.stores.move(plan.copies)
-        if not plan.chunks:
+        if not (plan.chunks or plan.decodes):
             return lambda: Outcome([], [])
-        hidden = self._forward(_batch(plan.chunks, self._sampled))
+        hidden = self._forward(self._batches.build(plan, self._sampled))
         sums, scores = _sums(hidden, plan), self._score(hidden, plan.scores)
-        samples = self._sample(hidden, plan.samplings) if plan.samplings else list
-        return lambda: Outcome(samples(), [each for wait in scores for each in wait()], sums)
+        samples: list[Callable[[], list[Sample]]] = []  # it gets the function that waits for them
+        if plan.samplings or plan.decodes:
+            sample = self._logits(hidden, plan)
+            if plan.holds_sampling:
+                self._held = lambda samplings: samples.append(sample(samplings))
+            else:
+                samples.append(sample(plan.samplings))
+        return lambda: Outcome(samples[0]() if samples else [], [each for wait in scores for each in wait()], sums)
 
-    def _sample(self, hidden: Tensor, samplings: list[SamplingMetadata]) -> Callable[[], list[Sample]]:
-        """The head runs once, on all the rows that are sampled."""
-        place = {row: index for index, row in enumerate(sorted({each.row for each in samplings}))}
-        logits = self._head(self._select(hidden, list(place)))
+    def _logits(self, hidden: Tensor, plan: Plan) -> Callable[[list[SamplingMetadata]], Callable[[], list[Sample]]]:
+        """The head runs once, on all the rows that are sampled. Returns the function that samples them."""
+        count = len(plan.decodes.numbers) if plan.decodes else 0
+        place = {row: index for index, row in enumerate(sorted({each.row for each in plan.samplings}), count)}
+        logits = self._head(self._select(hidden, [*range(count), *place]))
+        return lambda given: self._sample(logits, [each._replace(row=place[each.row]) for each in given], plan.decodes)
+
+    def _sample(
+        self, logits: Tensor, samplings: list[SamplingMetadata], decodes: Decodes | None
+    ) -> Callable[[], list[Sample]]:
         wait: Callable[[], list[Sample]] = list
         if self.shard.rank == 0:
-            tokens, wait = self._sampler.sample(logits, [each._replace(row=place[each.row]) for each in samplings])
+            self._sampler.join(decodes.joined if decodes else [], self._sampled)
+            tokens, wait = self._sampler.sample(logits, samplings, decodes)
         else:
-            tokens = torch.zeros(len(samplings), dtype=torch.int64, device=logits.device)
+            count = len(samplings) + len(decodes.numbers if decodes else ())
+            tokens = torch.zeros(count, dtype=torch.int64, device=logits.device)
         if self._overlaps:  # the other ranks get rank 0's tokens through a sum
             self._sampled = self.backend.all_reduce(tokens)
         return wait
@@ -197,29 +228,6 @@ def _load_model(
         return decoder.forward, decoder.logits
 
     return bind
-
-
-def _batch(chunks: list[Chunk], carried: Tensor | None) -> Batch:
-    width = max(len(table) for chunk in chunks for table in chunk.tables)
-    tables = np.full((len(chunks[0].tables), len(chunks), width), HOLE, np.int32)
-    token_ids: list[int] = []
-    positions: list[int] = []
-    for sequence, chunk in enumerate(chunks):
-        token_ids += chunk.token_ids
-        positions += range(chunk.start, chunk.start + len(chunk.token_ids))
-        for group, table in enumerate(chunk.tables):
-            tables[group, sequence, : len(table)] = table
-    starts = [0, *accumulate(len(chunk.token_ids) for chunk in chunks)]
-    rows = np.array(token_ids, np.int32), np.array(positions, np.int32), np.array(starts, np.int32)
-    if chunks[0].state is None:
-        return Batch(*rows, tables, carried)
-    sources, targets = np.full(len(chunks), -1, np.int32), np.full((2, len(token_ids)), -1, np.int32)
-    for sequence, chunk in enumerate(chunks):
-        assert chunk.state
-        sources[sequence] = chunk.state.source
-        for end, slot in chunk.state.targets.items():
-            targets[0, starts[sequence] + end - 1 - chunk.start] = slot
-    return Batch(*rows, tables, carried, sources, targets)
 
 
 def _sums(hidden: Tensor, plan: Plan) -> list[NDArray[np.float64]]:

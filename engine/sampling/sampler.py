@@ -1,14 +1,14 @@
 """Chooses a batch's tokens from its logits, on any back end.
 
-It keeps no state, so a sequence samples the same wherever it resumes. A row's result doesn't depend on its neighbours.
-Nothing is read back from the device until the returned function is called.
+A row's result doesn't depend on its neighbours. What it keeps of the decode batch follows from each sequence's request
+and tokens, so a sequence samples the same wherever it resumes. Nothing is read back from the device until the returned
+function is called.
 """
 
 import hashlib
 import math
-import struct
-from collections.abc import Callable, Collection, Sequence
-from itertools import chain
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import chain, repeat
 
 import numpy as np
 import torch
@@ -16,42 +16,83 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
 
 from kvferry.engine.params import SamplingParams
-from kvferry.engine.plan import Sample, SamplingMetadata
+from kvferry.engine.plan import Decodes, Joined, Sample, SamplingMetadata
 from kvferry.engine.request import TokenLogprobs
+from kvferry.engine.sampling.token_counts import TokenCounts
 from kvferry.kernels.contract import Backend
-from kvferry.kernels.operands import Draw
+from kvferry.kernels.operands import Draws
 
 GREEDY_BELOW = 1e-5  # temperature
 HOTTEST = 1e30  # temperature that float32 still holds
 SMALLEST_TOP_P = 1e-9  # a smaller one keeps only the likeliest token
+LARGEST_COUNT = 1 << 31  # of tokens, above any vocabulary
+KEY_BYTES = 16  # the first of a row's settings, from which its noise is derived
+
+# What is read for every sampled row. `logprobs` is -1 for none, and `margin` is min_p as a distance from the top logit.
+SETTINGS = np.dtype(
+    [
+        *(("seed", "<i8"), ("choice", "<u4"), ("generated", "<i4"), ("top_k", "i8"), ("logprobs", "i8")),
+        *(("temperature", "f8"), ("top_p", "f8"), ("margin", "f8"), ("penalties", "f8", 3)),
+    ]
+)
+NO_PENALTIES = (1.0, 0.0, 0.0)
 
 
 class Sampler:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
+    def __init__(self, backend: Backend, size: int = 0, counts: TokenCounts | None = None) -> None:
+        """`size` is that of the decode batch. Without `counts`, no sequence with a penalty may join it."""
+        self._backend, self._counts = backend, counts
+        self._settings = np.zeros(size, SETTINGS)
+        self._adjusted: dict[int, Joined] = {}  # those with a bias or with min_tokens
+
+    def join(self, joined: Sequence[Joined], carried: Tensor | None) -> None:
+        """Note the sequences that are new to the decode batch. `carried` has the tokens of the step before."""
+        for each in joined:
+            # A row's position, added to this, gives the length of its reply.
+            self._settings[each.number] = _settings(each.params, each.choice, 1 - each.prompt_length)
+            self._adjusted.pop(each.number, None)
+            if each.params.logit_bias or each.params.min_tokens:
+                self._adjusted[each.number] = each
+        if penalized := [each for each in joined if each.params.has_penalties]:
+            assert self._counts
+            self._counts.reset(penalized, carried)
 
     def sample(
-        self, logits: Tensor, samplings: Sequence[SamplingMetadata]
+        self, logits: Tensor, samplings: Sequence[SamplingMetadata], decodes: Decodes | None = None
     ) -> tuple[Tensor, Callable[[], list[Sample]]]:
         """Returns the tokens on the device, and a function that waits for the samples. It changes `logits`.
 
-        The choices of one prompt share their first row, and so their settings.
+        The decodes have the first rows. The choices of one prompt share their first row, and so their settings.
         """
-        scored = {n: each for n, each in enumerate(samplings) if each.params.logprobs is not None}
-        if scored:
-            unadjusted, places = self._rows(logits, [each.row for each in scored.values()])
+        numbers = np.array(decodes.numbers if decodes else [], np.int64)
+        count, settings = len(numbers), np.empty(len(numbers) + len(samplings), SETTINGS)
+        settings[:count] = self._settings[numbers]
+        settings["generated"][:count] += np.array(decodes.positions if decodes else [], np.int32)
+        if samplings:
+            settings[count:] = [_settings(each.params, each.choice, each.generated) for each in samplings]
+        rows = [*range(count), *(each.row for each in samplings)]
+
+        if scored := np.flatnonzero(settings["logprobs"] >= 0).tolist():
+            unadjusted, places = self._rows(logits, [rows[number] for number in scored])
             logprobs = unadjusted.log_softmax(-1)
-        self._adjust(logits, {each.row: each for each in samplings}.values())
-        tokens = self._backend.queue_draws(logits, list(map(_draw, samplings)), self._floors(logits, samplings))
+        changing = [*self._adjustments(numbers, settings), *{each.row: each for each in samplings}.values()]
+        self._adjust(logits, changing)
+        counted = self._penalize(logits, numbers, settings["penalties"][:count])
+        tokens = self._backend.queue_draws(logits, _draws(rows, settings), self._floors(logits, rows, settings))
         on_host = self._backend.download(tokens)
+        if self._counts and counted is not None:
+            self._counts.add(counted[1], tokens[counted[0]])
         descriptions: Callable[[], list[TokenLogprobs]] = list
         if scored:
-            chosen, tops = tokens[self._upload(list(scored))], [each.params.logprobs or 0 for each in scored.values()]
-            descriptions = self._describe(logprobs, places, chosen, tops)
+            tops = settings["logprobs"][scored].tolist()
+            descriptions = self._describe(logprobs, places, tokens[self._upload(scored)], tops)
 
         def wait() -> list[Sample]:
-            described = dict(zip(scored, descriptions(), strict=True))
-            return [Sample(token, described.get(number)) for number, token in enumerate(on_host().tolist())]
+            described: list[TokenLogprobs | None] = [None] * len(rows)
+            for number, description in zip(scored, descriptions(), strict=True):
+                described[number] = description
+            # Not through the class, which would take a call into Python for each.
+            return list(map(tuple.__new__, repeat(Sample), zip(on_host().tolist(), described, strict=True)))
 
         return tokens, wait
 
@@ -83,6 +124,21 @@ class Sampler:
 
         return wait
 
+    def _adjustments(self, numbers: NDArray[np.int64], settings: NDArray[np.void]) -> Iterator[SamplingMetadata]:
+        """The biases and bans of the decodes, which have no history here."""
+        for row, number in enumerate(numbers.tolist()) if self._adjusted else ():
+            if each := self._adjusted.get(number):
+                banned = each.stop_ids if settings["generated"][row] < each.params.min_tokens else frozenset()
+                yield SamplingMetadata(row, each.params, each.choice, 0, banned, [])
+
+    def _penalize(self, logits: Tensor, numbers: NDArray[np.int64], penalties: NDArray[np.float64]) -> Tensor | None:
+        """Returns the rows of the decodes that have penalties, above their numbers."""
+        if not self._counts or not len(rows := np.flatnonzero((penalties != NO_PENALTIES).any(1))):
+            return None
+        counted = self._upload([rows, numbers[rows]])
+        self._counts.penalize(logits, counted[0], counted[1], penalties[rows].T.copy())
+        return counted
+
     def _adjust(self, logits: Tensor, samplings: Collection[SamplingMetadata]) -> None:
         """Each kind of change is one operation on all the rows that want it."""
         flat, width = logits.view(-1), logits.shape[1]
@@ -90,7 +146,7 @@ class Sampler:
             places = _places(biased, [each.params.logit_bias for each in biased], width)
             biases = [bias for each in biased for bias in each.params.logit_bias.values()]
             flat[self._upload(places)] += self._upload(biases, np.float32)
-        if repeating := [each for each in samplings if each.params.repetition_penalty != 1]:
+        if repeating := [each for each in samplings if each.history and each.params.repetition_penalty != 1]:
             # A token that occurs twice gets the same value written twice.
             seen = self._upload(_places(repeating, [each.history for each in repeating], width))
             by_row = np.ones(len(logits))
@@ -109,23 +165,17 @@ class Sampler:
         if masks := {each.row: each.allowed for each in samplings if each.allowed}:
             self._backend.apply_token_masks(logits, masks)
 
-    def _floors(self, logits: Tensor, samplings: Sequence[SamplingMetadata]) -> Tensor | None:
+    def _floors(self, logits: Tensor, rows: list[int], settings: NDArray[np.void]) -> Tensor | None:
         """For each sampling, the lowest logit that `top_k` and `min_p` let through."""
-        cut = {}
-        for number, each in enumerate(samplings):
-            params, temperature = each.params, _temperature(each.params)
-            top_k = params.top_k if 0 < params.top_k < logits.shape[1] else 0
-            if temperature and (top_k or params.min_p):
-                cut[number] = top_k, temperature * math.log(params.min_p) if params.min_p else -math.inf
-        if not cut:
+        counts = np.where(settings["top_k"] < logits.shape[1], settings["top_k"], 0)
+        if not len(cut := np.flatnonzero((counts > 0) | (settings["margin"] > -math.inf))):
             return None
-        counts, margins = zip(*cut.values(), strict=True)
-        some, places = self._rows(logits, [samplings[number].row for number in cut])
-        largest = some.topk(max(counts) or 1).values
-        numbers, rows, top_ks = self._upload([list(cut), places, counts])
-        by_count = largest[rows, (top_ks - 1).clamp(min=0)].masked_fill(top_ks == 0, -math.inf)
-        floors = torch.maximum(by_count, largest[rows, 0] + self._upload(margins, np.float32))
-        return floors.new_full((len(samplings),), -math.inf).index_copy_(0, numbers, floors)
+        some, places = self._rows(logits, [rows[number] for number in cut.tolist()])
+        largest = some.topk(int(counts.max()) or 1).values
+        numbers, own, lasts = self._upload(np.stack([cut, np.array(places), counts[cut] - 1]))
+        by_count = largest[own, lasts].masked_fill(lasts < 0, -math.inf)
+        floors = torch.maximum(by_count, largest[own, 0] + self._upload(settings["margin"][cut], np.float32))
+        return floors.new_full((len(rows),), -math.inf).index_copy_(0, numbers, floors)
 
     def _rows(self, logits: Tensor, rows: list[int]) -> tuple[Tensor, list[int]]:
         """Only these rows, each once, and where each of `rows` lies among them."""
@@ -137,18 +187,25 @@ class Sampler:
         return self._backend.upload(torch.from_numpy(np.asarray(values, dtype)))
 
 
-def _draw(sampling: SamplingMetadata) -> Draw:
-    params = sampling.params
-    if not (temperature := _temperature(params)):
-        return Draw(sampling.row)
-    message = struct.pack("<qII", params.seed, sampling.choice, sampling.generated)
-    key = int.from_bytes(hashlib.blake2b(message, digest_size=8).digest(), "little")
-    return Draw(sampling.row, temperature, key, top_p=params.top_p)
+def _settings(params: SamplingParams, choice: int, generated: int) -> tuple[object, ...]:
+    """A row of `SETTINGS`."""
+    first = (params.seed or 0, choice, generated)
+    logprobs = -1 if params.logprobs is None else min(params.logprobs, LARGEST_COUNT)
+    penalties = (params.repetition_penalty, *_count_penalties(params))
+    if params.temperature < GREEDY_BELOW or params.top_p < SMALLEST_TOP_P:
+        return *first, 0, logprobs, 0.0, 1.0, -math.inf, penalties
+    temperature, top_k = min(params.temperature, HOTTEST), min(max(params.top_k, 0), LARGEST_COUNT)
+    margin = temperature * math.log(params.min_p) if params.min_p else -math.inf
+    return *first, top_k, logprobs, temperature, params.top_p, margin, penalties
 
 
-def _temperature(params: SamplingParams) -> float:
-    greedy = params.temperature < GREEDY_BELOW or params.top_p < SMALLEST_TOP_P
-    return 0.0 if greedy else min(params.temperature, HOTTEST)
+def _draws(rows: list[int], settings: NDArray[np.void]) -> Draws:
+    """A key is a hash of the seed, the choice and the place in the reply."""
+    keys, drawn = np.zeros(len(rows), np.uint64), np.flatnonzero(settings["temperature"])
+    packed, starts = settings.tobytes(), (drawn * SETTINGS.itemsize).tolist()
+    digests = [hashlib.blake2b(packed[start : start + KEY_BYTES], digest_size=8).digest() for start in starts]
+    keys[drawn] = np.frombuffer(b"".join(digests), "<u8")
+    return Draws(np.array(rows), settings["temperature"], keys, np.full(len(rows), -np.inf), settings["top_p"])
 
 
 def _count_penalties(params: SamplingParams) -> tuple[float, float]:

@@ -170,7 +170,7 @@ class Detokenizer:
             text, stop = stream.add(token)
             event.text += text
             if event.logprobs:
-                event.offsets.append(stream.offset(token))
+                event.offsets += (stream.offset(token),)
             if stop is not None:
                 event.token_ids, event.logprobs = event.token_ids[:count], event.logprobs[:count]
                 event.finish_reason, event.stop_reason = "stop", stop

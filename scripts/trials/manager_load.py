@@ -47,7 +47,7 @@ def record(name: str) -> list[Report]:
             reports.append(pickle.loads(pickle.dumps(report)))
             scheduler.receive(manager.handle(report))
         if step := scheduler.plan():
-            scheduler.commit(step, Outcome([Sample(1, None)] * len(step.plan.samplings), []))
+            scheduler.commit(step, Outcome([Sample(1, None)] * (len(step.members) + len(step.plan.samplings)), []))
     return reports
 
 

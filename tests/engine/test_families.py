@@ -125,17 +125,17 @@ def test_a_windowed_layer_holds_at_most_a_window_a_chunk_and_one_block(tmp_path)
         "max_num_batched_tokens": chunk,
     }
     with load(tmp_path, **settings) as llm:
-        tables, run, held = llm.cache_manager.replicas, llm.engine.executor.run, []
+        tables, batches, held = llm.cache_manager.replicas, llm.engine.executor.runner._batches, []
+        build = batches.build
 
-        def watched(plan):
+        def watched(*given):
+            batch = build(*given)
             group = [each.window for each in tables["local"].tables.layout.groups].index(window)
             owned = [each[group] for each in tables["local"].tables.tables.values()]
-            held.extend(
-                sum(block >= 0 for block in table) for table in (*owned, *(c.tables[group] for c in plan.chunks))
-            )
-            return run(plan)
+            held.extend(sum(block >= 0 for block in table) for table in (*owned, *batch.tables[group].tolist()))
+            return batch
 
-        llm.engine.executor.run = watched
+        batches.build = watched
         (output,) = llm.generate(random_prompt(6 * window + 5), greedy(2 * window - 5), use_tqdm=False)
     assert window <= max(held) * block <= window + chunk + block
     assert largest_error(model, output) < TOLERANCE

@@ -22,12 +22,13 @@ from kvferry.engine.cache.messages import Home
 from kvferry.engine.cache.spec import CacheSpec
 from kvferry.engine.cache.transfers import Tier
 from kvferry.engine.core import Engine, Link
+from kvferry.engine.execution.batches import BatchBuilder
 from kvferry.engine.execution.executor import Executor
 from kvferry.engine.execution.runner import Runner
 from kvferry.engine.kv_codec import KVCodec
 from kvferry.engine.lease import Lease
 from kvferry.engine.params import SamplingParams
-from kvferry.engine.plan import Outcome, Sample
+from kvferry.engine.plan import Chunk, Outcome, Sample
 from kvferry.engine.request import Request
 from kvferry.engine.sampling.ngram import NgramProposer
 from kvferry.engine.scheduler import Scheduler
@@ -61,6 +62,8 @@ class Interrupted(Exception):
 class ToyModel(Executor):
     """A slot's key is its hash, and its value is its layer group."""
 
+    carried = 0  # rows whose token the host didn't know, in all toys
+
     def __init__(self, layout):
         self.layout = layout
         self.blocks = np.zeros((layout.num_blocks, 2, layout.block_size), np.int32)
@@ -69,6 +72,7 @@ class ToyModel(Executor):
         self.swapped_states = np.zeros(layout.num_swap_slots, np.int32)
         self.interrupt = False
         self._last, self._sampled = None, []
+        self._batches, self._choices = BatchBuilder(layout, layout.chunk), {}
 
     def call(self, method, numbers, group=None):
         if method is Runner.export_state:
@@ -84,17 +88,18 @@ class ToyModel(Executor):
             origin = swap if kind == "swap_in" else device
             contents = data.view(np.int32).reshape(device.shape[1:]) if kind == "import" else origin[source]
             (swap if kind == "swap_out" else device)[target] = contents
-        seen, row = {}, 0
-        for chunk in plan.chunks:
-            chunk = chunk._replace(token_ids=[self._sampled[~each] if each < 0 else each for each in chunk.token_ids])
+        chunks, seen, row = self._chunks(plan), {}, 0
+        for chunk in chunks:
             groups = [self._attend(chunk, group, table) for group, table in enumerate(chunk.tables)]
             seen |= dict(enumerate(map(sum, zip(*groups, strict=True)), row))
             row += len(chunk.token_ids)
         if self.layout.num_slots:
-            self._recur(plan.chunks)
+            self._recur(chunks)
         if self.interrupt:
             raise Interrupted
-        tokens = [next_token(seen[sampling.row], sampling.choice) for sampling in plan.samplings]
+        numbers = plan.decodes.numbers if plan.decodes else []
+        tokens = [next_token(seen[row], self._choices[number]) for row, number in enumerate(numbers)]
+        tokens += [next_token(seen[sampling.row], sampling.choice) for sampling in plan.samplings]
         self._sampled = tokens or self._sampled
         return Outcome([Sample(token, None) for token in tokens], [])
 
@@ -102,6 +107,22 @@ class ToyModel(Executor):
         last, self._last = self._last, None
         self._last = plan and self.run(plan)
         return last
+
+    def _chunks(self, plan):
+        """The decodes as chunks too, from the batch that a rank would build, with the carried tokens filled in."""
+        chunks = plan.chunks
+        if decodes := plan.decodes:
+            self._choices |= {each.number: each.choice for each in decodes.joined}
+            tables = self._batches.build(plan, None).tables.swapaxes(0, 1)
+            rows = zip(
+                decodes.positions, decodes.token_ids, tables, decodes.states or itertools.repeat(None), strict=False
+            )
+            chunks = [Chunk(start, [token], list(own), state) for start, token, own, state in rows] + chunks
+        ToyModel.carried += sum(chunk.token_ids[0] < 0 for chunk in chunks)
+        return [
+            chunk._replace(token_ids=[self._sampled[~each] if each < 0 else each for each in chunk.token_ids])
+            for chunk in chunks
+        ]
 
     def _recur(self, chunks):
         """The KV's hashes, which the replies depend on, say what the state has to be."""

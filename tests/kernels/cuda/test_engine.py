@@ -7,16 +7,16 @@ import pytest
 import torch
 
 from kvferry.engine import LLM, ConfigError, SamplingParams
-from kvferry.engine.execution import runner
+from kvferry.engine.execution.batches import BatchBuilder
 from kvferry.engine.execution.sizing import GPU_RESERVE
-from kvferry.engine.plan import Plan
+from kvferry.engine.sampling.token_counts import TokenCounts
 from kvferry.kernels import selection
 from kvferry.kernels.contract import MemoryUse
 from kvferry.kernels.cuda import gpus
 from kvferry.kernels.registry import Gpu
 from support import plugins, simulation
 from support.gpu import CountedStreams, DenseAttention
-from support.models import greedy, judge, largest_error, random_model, random_prompt, tiny
+from support.models import greedy, judge, largest_error, random_model, random_prompt, tiny, tiny_chat_model
 
 GIB = 1 << 30
 SMALL = {"skip_tokenizer_init": True, "max_model_len": 96, "max_num_seqs": 6, "max_num_batched_tokens": 24}
@@ -78,13 +78,41 @@ def test_every_sampling_setting_gives_the_tokens_of_the_plain_sampler():
     assert len(ours[7].outputs[0].token_ids) == 6 and entries(ours[8])
 
 
-@pytest.mark.parametrize(("enforce_eager", "carried"), [(False, 9), (True, 0)])
-def test_each_decode_step_is_started_before_the_last_token_is_read(monkeypatch, enforce_eager, carried):
-    seen, start = [], runner.Runner._start
-    monkeypatch.setattr(runner.Runner, "_start", lambda *given: seen.extend(given[1].chunks) or start(*given))
-    generate("llama", random_prompt(10), greedy(10), enforce_eager=enforce_eager)
-    assert len(seen) == 10
-    assert sum(chunk.token_ids == [~0] for chunk in seen) == carried
+@pytest.mark.parametrize(
+    ("settings", "params", "carried"),
+    [
+        ({}, {}, 9),
+        ({"enforce_eager": True}, {}, 0),
+        ({}, {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "logit_bias": {4: 1}, "min_tokens": 3}, 9),
+        ({}, {"structured_outputs": {"regex": "[a-z]{20}"}}, 9),
+        ({}, {"bad_words": ["ab"]}, 9),
+    ],
+    ids=str,
+)
+def test_each_decode_step_is_started_before_the_last_token_is_read(monkeypatch, settings, params, carried):
+    seen, build = [], BatchBuilder.build
+    monkeypatch.setattr(BatchBuilder, "build", lambda *given: seen.append(batch := build(*given)) or batch)
+    tokens = []
+    for backend in ("reference", "auto"):
+        seen.clear()
+        given = SMALL | settings | {"skip_tokenizer_init": False, "num_kv_blocks": 8, "attention_backend": backend}
+        with LLM(tiny_chat_model("llama"), **given) as llm:
+            tokens.append(llm.generate(random_prompt(10), greedy(10, **params))[0].outputs[0].token_ids)
+    assert len(seen) == 10 and tokens[0] == tokens[1]
+    assert sum(batch.token_ids.tolist() == [~0] for batch in seen) == carried
+
+
+@pytest.mark.parametrize("is_broken", [False, True])
+def test_penalties_are_those_of_the_plain_sampler_through_forks_and_swaps(monkeypatch, caplog, is_broken):
+    if is_broken:
+        monkeypatch.setattr(TokenCounts, "add", lambda *_: None)
+    kinds = [{"repetition_penalty": 1.7}, {"presence_penalty": 1.5, "n": 2}, {}, {"frequency_penalty": -0.4}] * 2
+    params = [SamplingParams(seed=n, max_tokens=20 + 5 * n, top_k=8, **each) for n, each in enumerate(kinds)]
+    prompts = [random_prompt(30 - 3 * seed, seed, vocabulary=20) for seed in range(len(params))]
+    theirs, _ = generate("llama", prompts, params, attention_backend="reference")
+    ours, llm = generate("llama", prompts, params, num_kv_blocks=12)
+    assert [each.outputs for each in ours] == [each.outputs for each in theirs] and llm.counters.preemptions
+    assert llm.engine.overlaps and ("Penalties are counted on the host" in caplog.text) == is_broken
 
 
 def test_a_step_that_ran_past_a_stop_leaves_no_trace():
@@ -108,25 +136,9 @@ def test_two_ranks_carry_the_same_tokens(tmp_path, monkeypatch):
     assert max(largest_error(judge(tiny("gemma2")), output) for output in outputs) < 1e-3
 
 
-class OverlappingToy(simulation.ToyModel):
-    pending, sampled, carried = None, (), 0
-
-    def advance(self, plan):
-        last, self.pending = self.pending, None
-        if plan:
-            OverlappingToy.carried += sum(chunk.token_ids[0] < 0 for chunk in plan.chunks)
-            chunks = [
-                chunk._replace(token_ids=[self.sampled[~each].token if each < 0 else each for each in chunk.token_ids])
-                for chunk in plan.chunks
-            ]
-            self.pending = self.run(Plan(plan.copies, chunks, plan.samplings))
-            self.sampled = self.pending.samples
-        return last
-
-
 @pytest.mark.parametrize("seeds", [range(6), pytest.param(range(6, 40), marks=pytest.mark.slow)], ids=str)
 def test_overlap_survives_aborts_preemptions_drains_and_lost_messages(monkeypatch, seeds):
-    monkeypatch.setattr(simulation, "ToyModel", OverlappingToy)
+    monkeypatch.setattr(simulation.ToyModel, "carried", 0)
     totals = Counter()
     for seed in seeds:
         world, chance = simulation.World(seed, replicas=2, tier=seed % 2, faults=0.05), random.Random(seed).random
@@ -141,7 +153,7 @@ def test_overlap_survives_aborts_preemptions_drains_and_lost_messages(monkeypatc
             world.tick()
         world.finish()
         totals += world.totals()
-    assert OverlappingToy.carried > totals["generated_tokens"] / 2
+    assert simulation.ToyModel.carried > totals["generated_tokens"] / 2
     assert all(totals[kind] for kind in ("aborts", "swapped_in_blocks", "copied_blocks", "migrations", "rollbacks"))
 
 
