@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 DEFAULT_TARGET = "127.0.0.1:9000"
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]  # many embeddings pass gRPC's 4 MiB
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
 
 
@@ -47,7 +47,20 @@ class Sampling(TypedDict, total=False):
     json_schema: Mapping[str, Any]
     regex: str
     choice: Sequence[str]
+    grammar: str
+    prompt_logprobs: int
+    bad_words: Sequence[str]
     cache_salt: str
+    priority: int
+    truncate_prompt_tokens: int
+    # These are for messages.
+    tools: Sequence[Mapping[str, Any]]  # each with a name, and `parameters` as a dict; OpenAI's form works too
+    tool_choice: str
+    allowed_tools: Sequence[str]
+    parallel_tool_calls: bool
+    reasoning_effort: str
+    thinking_token_budget: int
+    chat_template_kwargs: Mapping[str, Any]
 
 
 class _Connection:
@@ -77,7 +90,7 @@ class Client(_Connection):
     _stub: InferenceStub
 
     def generate(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> pb.GenerateResponse:
-        """A prompt is text, token ids, or messages with `role` and `content`."""
+        """A prompt is text, token ids, or messages with the fields of inference.proto's `Message`."""
         return self._stub.Generate(_generation(prompt, sampling), **self._options)
 
     def stream(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> Generator[pb.GenerateResponse, None, None]:
@@ -153,16 +166,28 @@ def _prompt_fields(prompt: Prompt) -> dict[str, Any]:
 
 def _generation(prompt: Prompt, sampling: Sampling) -> pb.GenerateRequest:
     given: dict[str, Any] = {key: value for key, value in sampling.items() if value is not None}
-    if len(given.keys() & {"json_schema", "regex", "choice"}) > 1:
-        raise ValueError("Give only one of json_schema, regex and choice.")
+    if len(given.keys() & {"json_schema", "regex", "choice", "grammar"}) > 1:
+        raise ValueError("Give only one of json_schema, regex, choice and grammar.")
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
-    if "json_schema" in given:
-        given["json_schema"] = json.dumps(given["json_schema"])
+    for key in given.keys() & {"json_schema", "chat_template_kwargs"}:
+        given[key] = json.dumps(given[key])
+    if "tools" in given:
+        given["tools"] = [_tool(tool.get("function", tool)) for tool in given["tools"]]
     if "choice" in given:
         given["choice"] = pb.Strings(values=given["choice"])
-    salt = given.pop("cache_salt", None)
-    return pb.GenerateRequest(**_prompt_fields(prompt), sampling=pb.Sampling(**given), cache_salt=salt)
+    fields = _prompt_fields(prompt)
+    if for_messages := {key: given.pop(key) for key in given.keys() & pb.Conversation.DESCRIPTOR.fields_by_name.keys()}:
+        if "conversation" not in fields:
+            raise ValueError(f"{min(for_messages)} needs messages as the prompt.")
+        fields["conversation"] |= for_messages
+    fields |= {key: given.pop(key) for key in given.keys() & {"cache_salt", "priority", "truncate_prompt_tokens"}}
+    return pb.GenerateRequest(**fields, sampling=pb.Sampling(**given))
+
+
+def _tool(function: Mapping[str, Any]) -> pb.Tool:
+    given: dict[str, Any] = {**function, "parameters": json.dumps(function.get("parameters") or {})}
+    return pb.Tool(**given)
 
 
 def _embedding(inputs: str | Sequence[str] | Sequence[Sequence[int]]) -> pb.EmbedRequest:

@@ -31,11 +31,18 @@ def run_chat(args: argparse.Namespace) -> int:
 def _turn(client: Client, history: list[dict[str, str]], line: str, args: argparse.Namespace) -> bool:
     """A turn that fails leaves the history as it was."""
     question, reply = {"role": "user", "content": line}, ""
+    has_thought = False
     sampling = Sampling(temperature=args.temperature, max_tokens=args.max_tokens)
     try:
         with closing(client.stream([*history, question], **sampling)) as responses:
             for response in responses:
                 text = "".join(choice.text for choice in response.choices)
+                thought = "".join(choice.reasoning for choice in response.choices)
+                # Thinking is shown apart, so that a pipe gets only the answer.
+                print(
+                    thought + "\n\n" * (has_thought and bool(text) and not reply), end="", file=sys.stderr, flush=True
+                )
+                has_thought |= bool(thought)
                 print(text, end="", flush=True)
                 reply += text
     except grpc.RpcError as error:

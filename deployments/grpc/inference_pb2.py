@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(kvferry/deployments/grpc/inference.proto\x12\nkvferry.v1\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"(\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"5\n\x0c\x43onversation\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.kvferry.v1.Message\"\x19\n\x07Strings\x12\x0e\n\x06values\x18\x01 \x03(\t\"\xee\x06\n\x08Sampling\x12\x0e\n\x01n\x18\x01 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x08 \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\t\x88\x01\x01\x12\x37\n\nlogit_bias\x18\n \x03(\x0b\x32#.kvferry.v1.Sampling.LogitBiasEntry\x12\x17\n\nmin_tokens\x18\x0b \x01(\x05H\n\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x0c \x01(\x05H\x0b\x88\x01\x01\x12\x0c\n\x04stop\x18\r \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\x05\x12\'\n\x1ainclude_stop_str_in_output\x18\x0f \x01(\x08H\x0c\x88\x01\x01\x12\x17\n\nignore_eos\x18\x10 \x01(\x08H\r\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x11 \x01(\x08H\x0e\x88\x01\x01\x12\x15\n\x08logprobs\x18\x12 \x01(\x05H\x0f\x88\x01\x01\x12\x15\n\x0bjson_schema\x18\x13 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x14 \x01(\tH\x00\x12%\n\x06\x63hoice\x18\x15 \x01(\x0b\x32\x13.kvferry.v1.StringsH\x00\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0c\n\nconstraintB\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\r\n\x0b_min_tokensB\r\n\x0b_max_tokensB\x1d\n\x1b_include_stop_str_in_outputB\r\n\x0b_ignore_eosB\x16\n\x14_skip_special_tokensB\x0b\n\t_logprobs\"\xe7\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12)\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x14.kvferry.v1.TokenIdsH\x00\x12\x30\n\x0c\x63onversation\x18\x04 \x01(\x0b\x32\x18.kvferry.v1.ConversationH\x00\x12&\n\x08sampling\x18\x05 \x01(\x0b\x32\x14.kvferry.v1.Sampling\x12\x17\n\ncache_salt\x18\x06 \x01(\tH\x01\x88\x01\x01\x42\x08\n\x06promptB\r\n\x0b_cache_salt\"Y\n\x10GenerateResponse\x12#\n\x07\x63hoices\x18\x01 \x03(\x0b\x32\x12.kvferry.v1.Choice\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.kvferry.v1.Usage\"\x91\x01\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12&\n\x08logprobs\x18\x04 \x03(\x0b\x32\x14.kvferry.v1.Logprobs\x12/\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x18.kvferry.v1.FinishReason\"Q\n\x08Logprobs\x12#\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x13.kvferry.v1.Logprob\x12 \n\x03top\x18\x02 \x03(\x0b\x32\x13.kvferry.v1.Logprob\";\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"U\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12\'\n\ttoken_ids\x18\x03 \x03(\x0b\x32\x14.kvferry.v1.TokenIds\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\\\n\rEmbedResponse\x12)\n\nembeddings\x18\x01 \x03(\x0b\x32\x15.kvferry.v1.Embedding\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.kvferry.v1.Usage\"\xa3\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x30\n\x0c\x63onversation\x18\x03 \x01(\x0b\x32\x18.kvferry.v1.ConversationH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05inputB\x15\n\x13_add_special_tokens\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xeb\x02\n\tInference\x12\x45\n\x08Generate\x12\x1b.kvferry.v1.GenerateRequest\x1a\x1c.kvferry.v1.GenerateResponse\x12M\n\x0eGenerateStream\x12\x1b.kvferry.v1.GenerateRequest\x1a\x1c.kvferry.v1.GenerateResponse0\x01\x12<\n\x05\x45mbed\x12\x18.kvferry.v1.EmbedRequest\x1a\x19.kvferry.v1.EmbedResponse\x12=\n\x08Tokenize\x12\x1b.kvferry.v1.TokenizeRequest\x1a\x14.kvferry.v1.TokenIds\x12K\n\nDetokenize\x12\x1d.kvferry.v1.DetokenizeRequest\x1a\x1e.kvferry.v1.DetokenizeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n(kvferry/deployments/grpc/inference.proto\x12\nkvferry.v1\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"{\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x11\n\treasoning\x18\x03 \x01(\t\x12(\n\ntool_calls\x18\x04 \x03(\x0b\x32\x14.kvferry.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"b\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x18\n\x0b\x64\x65scription\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\x42\x0e\n\x0c_description\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\x05\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\xb2\x02\n\x0c\x43onversation\x12%\n\x08messages\x18\x01 \x03(\x0b\x32\x13.kvferry.v1.Message\x12\x1f\n\x05tools\x18\x02 \x03(\x0b\x32\x10.kvferry.v1.Tool\x12\x13\n\x0btool_choice\x18\x03 \x01(\t\x12\x15\n\rallowed_tools\x18\x04 \x03(\t\x12 \n\x13parallel_tool_calls\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12\x18\n\x10reasoning_effort\x18\x06 \x01(\t\x12\"\n\x15thinking_token_budget\x18\x07 \x01(\rH\x01\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x08 \x01(\tB\x16\n\x14_parallel_tool_callsB\x18\n\x16_thinking_token_budget\"\x19\n\x07Strings\x12\x0e\n\x06values\x18\x01 \x03(\t\"\xc6\x07\n\x08Sampling\x12\x0e\n\x01n\x18\x01 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x08 \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\t\x88\x01\x01\x12\x37\n\nlogit_bias\x18\n \x03(\x0b\x32#.kvferry.v1.Sampling.LogitBiasEntry\x12\x17\n\nmin_tokens\x18\x0b \x01(\x05H\n\x88\x01\x01\x12\x17\n\nmax_tokens\x18\x0c \x01(\x05H\x0b\x88\x01\x01\x12\x0c\n\x04stop\x18\r \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0e \x03(\x05\x12\'\n\x1ainclude_stop_str_in_output\x18\x0f \x01(\x08H\x0c\x88\x01\x01\x12\x17\n\nignore_eos\x18\x10 \x01(\x08H\r\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x11 \x01(\x08H\x0e\x88\x01\x01\x12\x15\n\x08logprobs\x18\x12 \x01(\x05H\x0f\x88\x01\x01\x12\x15\n\x0bjson_schema\x18\x13 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x14 \x01(\tH\x00\x12%\n\x06\x63hoice\x18\x15 \x01(\x0b\x32\x13.kvferry.v1.StringsH\x00\x12\x11\n\x07grammar\x18\x16 \x01(\tH\x00\x12\x1c\n\x0fprompt_logprobs\x18\x17 \x01(\x05H\x10\x88\x01\x01\x12\x11\n\tbad_words\x18\x18 \x03(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x0c\n\nconstraintB\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\r\n\x0b_min_tokensB\r\n\x0b_max_tokensB\x1d\n\x1b_include_stop_str_in_outputB\r\n\x0b_ignore_eosB\x16\n\x14_skip_special_tokensB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\xb9\x02\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12)\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x14.kvferry.v1.TokenIdsH\x00\x12\x30\n\x0c\x63onversation\x18\x04 \x01(\x0b\x32\x18.kvferry.v1.ConversationH\x00\x12&\n\x08sampling\x18\x05 \x01(\x0b\x32\x14.kvferry.v1.Sampling\x12\x17\n\ncache_salt\x18\x06 \x01(\tH\x01\x88\x01\x01\x12\x10\n\x08priority\x18\x07 \x01(\x03\x12#\n\x16truncate_prompt_tokens\x18\x08 \x01(\x05H\x02\x88\x01\x01\x42\x08\n\x06promptB\r\n\x0b_cache_saltB\x19\n\x17_truncate_prompt_tokens\"Y\n\x10GenerateResponse\x12#\n\x07\x63hoices\x18\x01 \x03(\x0b\x32\x12.kvferry.v1.Choice\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.kvferry.v1.Usage\"\xfd\x01\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\x05\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12&\n\x08logprobs\x18\x04 \x03(\x0b\x32\x14.kvferry.v1.Logprobs\x12/\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x18.kvferry.v1.FinishReason\x12\x11\n\treasoning\x18\x06 \x01(\t\x12(\n\ntool_calls\x18\x07 \x03(\x0b\x32\x14.kvferry.v1.ToolCall\x12-\n\x0fprompt_logprobs\x18\x08 \x03(\x0b\x32\x14.kvferry.v1.Logprobs\"Q\n\x08Logprobs\x12#\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x13.kvferry.v1.Logprob\x12 \n\x03top\x18\x02 \x03(\x0b\x32\x13.kvferry.v1.Logprob\";\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\r\n\x05token\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x01\"j\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\x12\x18\n\x10reasoning_tokens\x18\x04 \x01(\x05\"U\n\x0c\x45mbedRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05texts\x18\x02 \x03(\t\x12\'\n\ttoken_ids\x18\x03 \x03(\x0b\x32\x14.kvferry.v1.TokenIds\"\x1b\n\tEmbedding\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\\\n\rEmbedResponse\x12)\n\nembeddings\x18\x01 \x03(\x0b\x32\x15.kvferry.v1.Embedding\x12 \n\x05usage\x18\x02 \x01(\x0b\x32\x11.kvferry.v1.Usage\"\xa3\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x30\n\x0c\x63onversation\x18\x03 \x01(\x0b\x32\x18.kvferry.v1.ConversationH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05inputB\x15\n\x13_add_special_tokens\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\xeb\x02\n\tInference\x12\x45\n\x08Generate\x12\x1b.kvferry.v1.GenerateRequest\x1a\x1c.kvferry.v1.GenerateResponse\x12M\n\x0eGenerateStream\x12\x1b.kvferry.v1.GenerateRequest\x1a\x1c.kvferry.v1.GenerateResponse0\x01\x12<\n\x05\x45mbed\x12\x18.kvferry.v1.EmbedRequest\x1a\x19.kvferry.v1.EmbedResponse\x12=\n\x08Tokenize\x12\x1b.kvferry.v1.TokenizeRequest\x1a\x14.kvferry.v1.TokenIds\x12K\n\nDetokenize\x12\x1d.kvferry.v1.DetokenizeRequest\x1a\x1e.kvferry.v1.DetokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,44 +33,48 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=2252
-  _globals['_FINISHREASON']._serialized_end=2347
+  _globals['_FINISHREASON']._serialized_start=3065
+  _globals['_FINISHREASON']._serialized_end=3190
   _globals['_TOKENIDS']._serialized_start=56
   _globals['_TOKENIDS']._serialized_end=79
   _globals['_MESSAGE']._serialized_start=81
-  _globals['_MESSAGE']._serialized_end=121
-  _globals['_CONVERSATION']._serialized_start=123
-  _globals['_CONVERSATION']._serialized_end=176
-  _globals['_STRINGS']._serialized_start=178
-  _globals['_STRINGS']._serialized_end=203
-  _globals['_SAMPLING']._serialized_start=206
-  _globals['_SAMPLING']._serialized_end=1084
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=782
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=830
-  _globals['_GENERATEREQUEST']._serialized_start=1087
-  _globals['_GENERATEREQUEST']._serialized_end=1318
-  _globals['_GENERATERESPONSE']._serialized_start=1320
-  _globals['_GENERATERESPONSE']._serialized_end=1409
-  _globals['_CHOICE']._serialized_start=1412
-  _globals['_CHOICE']._serialized_end=1557
-  _globals['_LOGPROBS']._serialized_start=1559
-  _globals['_LOGPROBS']._serialized_end=1640
-  _globals['_LOGPROB']._serialized_start=1642
-  _globals['_LOGPROB']._serialized_end=1701
-  _globals['_USAGE']._serialized_start=1703
-  _globals['_USAGE']._serialized_end=1783
-  _globals['_EMBEDREQUEST']._serialized_start=1785
-  _globals['_EMBEDREQUEST']._serialized_end=1870
-  _globals['_EMBEDDING']._serialized_start=1872
-  _globals['_EMBEDDING']._serialized_end=1899
-  _globals['_EMBEDRESPONSE']._serialized_start=1901
-  _globals['_EMBEDRESPONSE']._serialized_end=1993
-  _globals['_TOKENIZEREQUEST']._serialized_start=1996
-  _globals['_TOKENIZEREQUEST']._serialized_end=2159
-  _globals['_DETOKENIZEREQUEST']._serialized_start=2161
-  _globals['_DETOKENIZEREQUEST']._serialized_end=2214
-  _globals['_DETOKENIZERESPONSE']._serialized_start=2216
-  _globals['_DETOKENIZERESPONSE']._serialized_end=2250
-  _globals['_INFERENCE']._serialized_start=2350
-  _globals['_INFERENCE']._serialized_end=2713
+  _globals['_MESSAGE']._serialized_end=204
+  _globals['_TOOL']._serialized_start=206
+  _globals['_TOOL']._serialized_end=304
+  _globals['_TOOLCALL']._serialized_start=306
+  _globals['_TOOLCALL']._serialized_end=376
+  _globals['_CONVERSATION']._serialized_start=379
+  _globals['_CONVERSATION']._serialized_end=685
+  _globals['_STRINGS']._serialized_start=687
+  _globals['_STRINGS']._serialized_end=712
+  _globals['_SAMPLING']._serialized_start=715
+  _globals['_SAMPLING']._serialized_end=1681
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=1359
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=1407
+  _globals['_GENERATEREQUEST']._serialized_start=1684
+  _globals['_GENERATEREQUEST']._serialized_end=1997
+  _globals['_GENERATERESPONSE']._serialized_start=1999
+  _globals['_GENERATERESPONSE']._serialized_end=2088
+  _globals['_CHOICE']._serialized_start=2091
+  _globals['_CHOICE']._serialized_end=2344
+  _globals['_LOGPROBS']._serialized_start=2346
+  _globals['_LOGPROBS']._serialized_end=2427
+  _globals['_LOGPROB']._serialized_start=2429
+  _globals['_LOGPROB']._serialized_end=2488
+  _globals['_USAGE']._serialized_start=2490
+  _globals['_USAGE']._serialized_end=2596
+  _globals['_EMBEDREQUEST']._serialized_start=2598
+  _globals['_EMBEDREQUEST']._serialized_end=2683
+  _globals['_EMBEDDING']._serialized_start=2685
+  _globals['_EMBEDDING']._serialized_end=2712
+  _globals['_EMBEDRESPONSE']._serialized_start=2714
+  _globals['_EMBEDRESPONSE']._serialized_end=2806
+  _globals['_TOKENIZEREQUEST']._serialized_start=2809
+  _globals['_TOKENIZEREQUEST']._serialized_end=2972
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2974
+  _globals['_DETOKENIZEREQUEST']._serialized_end=3027
+  _globals['_DETOKENIZERESPONSE']._serialized_start=3029
+  _globals['_DETOKENIZERESPONSE']._serialized_end=3063
+  _globals['_INFERENCE']._serialized_start=3193
+  _globals['_INFERENCE']._serialized_end=3556
 # @@protoc_insertion_point(module_scope)

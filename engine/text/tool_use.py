@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from kvferry.engine.errors import InvalidRequest
 
+ToolChoice = Literal["none", "auto", "required"]
 NAME = re.compile(r"[A-Za-z0-9_.-]{1,128}")
 NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
 INPUT = "input"  # the one parameter of a custom tool
@@ -46,7 +47,7 @@ class ToolUse:
     """To force one call of one tool, set `choice="required"`, `allowed=[name]` and `parallel=False`."""
 
     tools: Sequence[Tool] = ()  # the prompt lists them all, whatever the choice
-    choice: Literal["none", "auto", "required"] = "auto"
+    choice: ToolChoice = "auto"
     allowed: Sequence[str] | None = None  # only these may be called
     parallel: bool = True  # a reply may have several calls
 

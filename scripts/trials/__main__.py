@@ -3,7 +3,7 @@
 import argparse
 
 from peers.hardware import describe_hardware
-from trials import api, bandwidth, load, manager_load, perplexity, ranks, speculation, start, transfers
+from trials import api, bandwidth, load, manager_load, perplexity, ranks, replies, speculation, start, transfers
 
 TRIALS = {
     "perplexity": perplexity.compare,
@@ -14,6 +14,8 @@ TRIALS = {
     "memory": ranks.memory,
     "ranks": ranks.speed,
     "api": api.compare,
+    "thinking": replies.thinking,
+    "tools": replies.tools,
     "replica": transfers.from_a_replica,
     "disk": transfers.from_the_disk,
     "drain": transfers.drain,

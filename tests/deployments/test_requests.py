@@ -75,6 +75,98 @@ def test_hints_nulls_and_our_own_replies_are_accepted(tmp_path, model):
     assert [reply["status"] for reply in replies] == [200] * 3
 
 
+def test_vllms_further_fields(tmp_path, model):
+    greedy = {"prompt": "Some text", "temperature": 0, "return_token_ids": True, "ignore_eos": True}
+    guided = [{"guided_regex": "a"}, {"guided_choice": ["b"]}, {"guided_json": '{"const": 3}'}]
+    guided += [{"guided_grammar": 'root ::= "d"', "guided_decoding_backend": "auto"}]
+    letters = {"prompt": "x", "guided_regex": "[ab]{40}", "max_tokens": 40, "seed": 1}
+    bodies = [greedy | {"request_id": "mine", "priority": -3}, greedy | {"truncate_prompt_tokens": 4}]
+    bodies += [
+        greedy | {"prompt": "long " * 9999, "truncate_prompt_tokens": -1},
+        letters,
+        letters | {"bad_words": ["ab"]},
+    ]
+    bodies += [{"prompt": "x"} | each for each in guided]
+    refused = [guided[0] | guided[1], {"guided_choice": []}, {"truncate_prompt_tokens": 0}, {"bad_words": [" "]}]
+    refused += [{"prompt": "long " * 9999}, {"prompt": [5] * 9999}, {"max_tokens": 99999}]
+    replies = answer(tmp_path, model, "/v1/completions", *bodies, *({"prompt": "x"} | each for each in refused))
+    whole, cut, fitted, free, banned, *constrained = (each["choices"][0] for each in replies[: len(bodies)])
+    assert replies[0]["id"] == "cmpl-mine" and len(whole["token_ids"]) == 16
+    assert whole["prompt_token_ids"] == byte_tokenizer().encode("Some text")
+    assert cut["prompt_token_ids"] == whole["prompt_token_ids"][-4:] and len(fitted["token_ids"]) == 16
+    assert "ab" in free["text"] and "ab" not in banned["text"]
+    assert [each["text"] for each in constrained] == ["a", "b", "3", "d"]
+    errors = [each["error"] for each in replies[len(bodies) :]]
+    assert [each["param"] for each in errors[:4]] == [
+        "guided_regex",
+        "guided_choice",
+        "truncate_prompt_tokens",
+        "bad_words",
+    ]
+    for error in errors[4:]:  # litellm looks for these words
+        assert "this model's maximum context length is" in error["message"].lower()
+        assert error["code"] == "context_length_exceeded"
+
+
+def test_a_text_to_embed_is_truncated_to_its_beginning(tmp_path, model):
+    bodies = [{"input": "Some"}, {"input": "Some text" * 9999, "truncate_prompt_tokens": 5}]
+    short, cut = answer(tmp_path, model, "/v1/embeddings", *bodies)
+    assert short == cut
+
+
+THINKS = (
+    '{{ tools | tojson }} <tool_call>{"name": {% for m in messages %}[{{ m.role }}]{{ m.reasoning }}{{ m.content }}'
+    "{% for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}"
+    "{% if add_generation_prompt %}<think>{{ '</think>' if enable_thinking is false }}{% endif %}"
+)
+
+
+def test_a_model_thinks_and_then_answers_or_calls(tmp_path, model):
+    (model / "chat_template.jinja").write_text(THINKS)
+    ask = ASK | {"seed": 1, "max_tokens": 120, "thinking_token_budget": 10, "return_token_ids": True}
+    ask |= {"logit_bias": dict.fromkeys(map(str, byte_tokenizer().encode("abc")[1:]), 30)}
+    schema = {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": [1]}}}}
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": 'a"\\n'}}
+    custom = {"type": "custom", "custom": {"name": "patch", "format": grammar}}
+    odd = {"type": "function", "function": {"name": "odd", "parameters": {"properties": {"a": {"uniqueItems": True}}}}}
+    call = ask | {"tools": [custom], "tool_choice": {"type": "custom", "custom": {"name": "patch"}}, "request_id": "r"}
+    bodies = [ask, ask | schema, ask | schema | {"reasoning_effort": "none"}, call, call, call | {"n": 2}]
+    bodies += [
+        call | {"max_tokens": 60},
+        ask | {"tools": [custom, odd]},
+        ask | {"tools": [odd], "tool_choice": "required"},
+    ]
+    *replies, unenforceable = answer(tmp_path, model, "/v1/chat/completions", *bodies)
+    free, held, off, called, again, _, cut, loose = (each["choices"][0]["message"] for each in replies)
+    thought = [each["usage"]["completion_tokens_details"]["reasoning_tokens"] for each in replies]
+    assert thought[:4] == [17, 17, 0, 17] and thought[5] == 34  # all but the last of the closer's 8 tokens count
+    assert (
+        len(free["reasoning"]) == 10 and len(free["content"]) == 102 and free["reasoning_content"] == held["reasoning"]
+    )
+    assert held["content"] == "[1]" and off == {"role": "assistant", "content": "[1]"}
+    assert called["tool_calls"][0]["custom"] == {"name": "patch", "input": 'a"\n'} and called == again
+    assert len({choice["message"]["tool_calls"][0]["id"] for choice in replies[5]["choices"]}) == 2
+    assert [replies[number]["choices"][0]["finish_reason"] for number in (3, 6)] == ["tool_calls", "length"]
+    assert loose["reasoning"] and unenforceable["error"]["param"] == "tools"
+
+    result = {"role": "tool", "tool_call_id": called["tool_calls"][0]["id"], "content": "Done"}
+    histories = [ask | {"messages": [*ASK["messages"], said, result]} for said in (called, cut)]
+    following = answer(tmp_path, model, "/v1/chat/completions", *histories)
+    prompt = byte_tokenizer().decode(following[0]["prompt_token_ids"])
+    assert called["reasoning"] + '{"name": "patch", "arguments": {"input": "a\\"\\n"}}[tool]Done' in prompt
+    assert following[1]["status"] == 200
+
+
+def test_an_unknown_tool_format_is_announced_and_tools_are_refused(tmp_path, model, capfd):
+    (model / "chat_template.jinja").write_text("{{ tools }} Write <call f(a=1)>. {{ messages }}")
+    ask = ASK | {"max_tokens": 1}
+    plain, refused = answer(
+        tmp_path, model, "/v1/chat/completions", ask, ask | {"tools": [{"function": {"name": "f"}}]}
+    )
+    assert plain["status"] == 200 and "set tool_call_format" in refused["error"]["message"]
+    assert refused["error"]["message"] in capfd.readouterr().err
+
+
 def test_a_top_p_of_zero_is_greedy(tmp_path, model):
     bodies = [{"prompt": "Hi"} | each for each in ({"temperature": 0}, {"top_p": 0, "temperature": 2})]
     greedy, zero = answer(tmp_path, model, "/v1/completions", *bodies)

@@ -104,7 +104,7 @@ class GrpcMethods:
             async for batch in batches:
                 yield pb.GenerateResponse(choices=[translation.choice(reply.read(event)) for event in batch])
         usage = pb.Usage(prompt_tokens=reply.prompt_tokens, completion_tokens=reply.completion_tokens)
-        usage.cached_tokens = reply.cached_tokens
+        usage.cached_tokens, usage.reasoning_tokens = reply.cached_tokens, reply.reasoning_tokens
         yield pb.GenerateResponse(usage=usage)
 
     @contextmanager

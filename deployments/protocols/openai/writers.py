@@ -166,10 +166,10 @@ class ChatWriter(ChoiceWriter):
         def position(each: TokenLogprobs) -> Json:
             return entry(each.token, each.logprob) | {"top_logprobs": [entry(*pair) for pair in each.top]}
 
-        message: Json = {"role": "assistant", "content": ""} if event.index == 0 else {}
+        message: Json = {"role": "assistant", "content": ""} if event.index == 0 else {"content": ""}
         self._write_parts(message, delta.choice, delta.parts)
         logprobs = {"content": list(map(position, event.logprobs))} if event.logprobs else None
-        return {"delta": message or {"content": ""}, "logprobs": logprobs}
+        return {"delta": message, "logprobs": logprobs}
 
     def _write_parts(self, message: Json, choice: int, parts: Sequence[Part]) -> None:
         for part in parts:

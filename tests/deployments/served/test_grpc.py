@@ -63,6 +63,37 @@ def test_constraints_and_embeddings(server, rpc):
     assert rpc.embed(PROMPT) == rpc.embed([rpc.tokenize(PROMPT)]) == [expected]
 
 
+def test_a_tool_loop_gives_what_http_does(server, rpc):
+    schema = {"properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": schema}}]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "temperature": 0}
+    (choice,) = rpc.generate(QUESTION, **options).choices
+    (call,) = choice.tool_calls
+    (over_http,) = server.http.post("/v1/chat/completions", json={"messages": QUESTION} | options).json()["choices"]
+    assert over_http["message"]["tool_calls"][0]["function"] == {"name": call.name, "arguments": call.arguments}
+    assert (choice.finish_reason, choice.text, len(call.id)) == (pb.FINISH_REASON_TOOL_CALLS, "", 9)
+    pieces = [each for piece in rpc.stream(QUESTION, **options) for part in piece.choices for each in part.tool_calls]
+    assert len(pieces) > 2 and "".join(each.arguments for each in pieces) == call.arguments
+    turns = [{"role": "assistant", "tool_calls": choice.tool_calls}]
+    turns += [{"role": "tool", "tool_call_id": call.id, "content": "Hail"}]
+    prompt = rpc.detokenize(rpc.tokenize(QUESTION + turns))
+    assert call.arguments in prompt and "Hail" in prompt
+
+
+def test_a_prompt_is_scored_as_over_http(server, rpc):
+    body = {"prompt": PROMPT, "max_tokens": 0, "echo": True, "logprobs": 1}
+    expected = server.http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]["token_logprobs"]
+    (choice,) = rpc.generate(PROMPT, max_tokens=0, prompt_logprobs=1).choices
+    assert [each.chosen.logprob for each in choice.prompt_logprobs] == expected[1:] and not choice.token_ids
+    assert [len(each.top) for each in choice.prompt_logprobs] == [1] * 4
+
+
+def test_bad_words_truncation_and_a_grammar(rpc):
+    assert "Paris" not in rpc.generate(PROMPT, temperature=0, max_tokens=1, bad_words=["Paris"]).choices[0].text
+    assert rpc.generate(PROMPT, max_tokens=1, truncate_prompt_tokens=2, priority=-1).usage.prompt_tokens == 2
+    assert rpc.generate(PROMPT, grammar='root ::= "Lyon"').choices[0].text == "Lyon"
+
+
 def test_the_async_client(server, rpc):
     async def use():
         async with AsyncClient(server.grpc_target, api_key="sesame") as client:
@@ -85,10 +116,13 @@ def test_the_async_client(server, rpc):
         (PROMPT, {"top_p": float("nan")}, "INVALID_ARGUMENT", "top_p"),
         ([{"role": "king", "content": "x"}], {}, "INVALID_ARGUMENT", "role"),
         (PROMPT, {"regex": "("}, "INVALID_ARGUMENT", "constraint"),
+        (QUESTION, {"tool_choice": "any"}, "INVALID_ARGUMENT", "none, auto, required"),
+        (QUESTION, {"tools": [{"name": "f", "parameters": [1]}]}, "INVALID_ARGUMENT", "a JSON object"),
+        (PROMPT, {"prompt_logprobs": 99}, "INVALID_ARGUMENT", "max_logprobs"),
         ("word " * 1_000_000, {}, "INVALID_ARGUMENT", "maximum context length is 2048"),
         ("word " * 4_000_000, {}, "RESOURCE_EXHAUSTED", "max_body_size"),
     ],
-    ids=["empty", "id", "nan", "role", "regex", "5 MB", "20 MB"],
+    ids=["empty", "id", "nan", "role", "regex", "choice", "schema", "scores", "5 MB", "20 MB"],
 )
 def test_errors_have_their_status_codes(rpc, prompt, sampling, code, words):
     for call in (lambda: rpc.generate(prompt, **sampling), lambda: list(rpc.stream(prompt, **sampling))):
