@@ -82,7 +82,8 @@ class Processor:
     def _form(self, request: InferenceRequest, encoded: Encoded) -> ReplyForm | None:
         """None if the reply is plain text."""
         tools = tuple(request.tool_use.callable)
-        if not (tools or encoded.thinking):
+        has_headers = request.conversation and self._model.tool_format == "harmony"
+        if not (tools or encoded.thinking or has_headers):
             return None
         hidden = tuple(self._model.markers.values()) if request.params.skip_special_tokens else ()
         calls = FORMATS[self._model.tool_format or "hermes"]

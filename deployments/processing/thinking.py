@@ -5,7 +5,7 @@ from typing import Any, Literal
 from kvferry.deployments.processing.request import Conversation, Thinking
 from kvferry.engine.request import ThinkingSpan
 from kvferry.engine.text.formats.harmony import EFFORTS
-from kvferry.engine.text.messages import normalized
+from kvferry.engine.text.messages import REASONING_KEYS, normalized
 from kvferry.engine.text.tools import THINKING, ReasoningName, names_in
 
 SWITCHES = ("enable_thinking", "thinking")  # templates have either
@@ -46,7 +46,9 @@ def _start(span: ThinkingSpan, conversation: Conversation, prompt: str) -> Liter
         return "inside"
     if ending.endswith(span.closer):
         return "after"
-    if not conversation.variables.get("continue_final_message"):
+    if not (continued := conversation.variables.get("continue_final_message")):
         return "before"
+    if continued in REASONING_KEYS:  # transformers takes the name of the field to continue
+        return "inside"
     begun = normalized(conversation.messages[-1])["content"]
     return "inside" if begun.rfind(opener) > begun.rfind(span.closer) else "after"

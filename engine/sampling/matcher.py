@@ -32,8 +32,12 @@ class ThinkingBudget:
         is_within_character = whole < len(tracker.tail)
         return None if is_within_character else self._closer[self._written]
 
+    @property
+    def is_past(self) -> bool:
+        return self._tracker.is_past
+
     def advance(self, token: int) -> None:
-        if not self._tracker.is_past:
+        if not self.is_past:
             self._written = (self._written + 1) % len(self._closer) if token == self.forced else 0
             self._tracker.add(self._vocabulary.decode_bytes([token]))
             self._written *= self._tracker.inside
@@ -54,6 +58,11 @@ class GrammarMatcher:
     @property
     def is_over(self) -> bool:
         return self._matcher is not None and self._matcher.is_stopped()
+
+    @property
+    def is_spent(self) -> bool:
+        """It will allow every token from here on, so it can be dropped."""
+        return self._matcher is None and (self._budget is None or self._budget.is_past)
 
     @property
     def error(self) -> str | None:

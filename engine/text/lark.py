@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
+from kvferry.engine.text.json_text import SURROGATE
+
 ANY_TEXT = "(?s:.*)"
 CPU_SECONDS = 0.8
 
@@ -23,6 +25,8 @@ def literal(text: str) -> str:
 def regex(pattern: str) -> str:
     from llguidance import regex_to_lark
 
+    if SURROGATE.search(pattern):  # the grammar's check will refuse it
+        return literal(pattern)
     return f"/{regex_to_lark(pattern)}/" if pattern else '""'
 
 

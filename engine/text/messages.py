@@ -20,7 +20,7 @@ def normalized(message: Message) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InvalidRequest('Each message needs a role, as in {"role": "user", "content": "Hello"}.', "messages")
     if message.get("audio"):
-        raise InvalidRequest("This model reads text only. Replace the message's audio with its transcript.", "messages")
+        raise InvalidRequest("A message has audio, but kvferry serves text only. Give its transcript.", "messages")
     # Templates test whether a message has `tool_calls`, not whether there are any.
     plain = {key: value for key, value in message.items() if key not in ("tool_calls", "function_call")}
     plain["role"] = ROLES.get(message["role"], message["role"])
@@ -38,10 +38,14 @@ def _text(content: Any) -> str:
         return content
     parts = content if isinstance(content, list) else [content]
     texts: list[Any] = [part.get("text", part.get("refusal")) if isinstance(part, Mapping) else None for part in parts]
-    if not all(isinstance(text, str) for text in texts):
-        raise InvalidRequest(
-            "This model reads text only. Give content as a string, or as parts of type text.", "messages"
-        )
+    for part, text in zip(parts, texts, strict=True):
+        if not isinstance(text, str):
+            kind = str(part.get("type") if isinstance(part, Mapping) else type(part).__name__)[:100]
+            raise InvalidRequest(
+                f"A message has a part of type '{kind}', but kvferry serves text only, whatever the model. "
+                "Remove that part, or give it as text.",
+                "messages",
+            )
     return "\n".join(texts)
 
 

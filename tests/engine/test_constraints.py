@@ -84,6 +84,7 @@ def test_a_constraint_survives_swap_and_recomputing(llm, swap_space):
         ({"grammar": "start: missing"}, "missing"),
         ({"grammar": "root ::= ("}, "neither Lark"),
         ({"regex": r"(a)\1"}, "backreference"),
+        ({"regex": "\ud800"}, "surrogate"),
         ({"choice": ["\ud800"]}, "surrogate"),
         ({"json": {"$defs": CHAIN, "$ref": "#/$defs/d0"}}, "nested too deeply"),
         ({"regex": "a?" * 100_000}, "too costly"),

@@ -155,7 +155,7 @@ def test_thinking_ends_at_its_budget_and_counts_as_that(name, budget, special):
         assert matcher.allowed(()) == ((1 << token).to_bytes(36, "little") if is_closing else None)
         matcher.advance(token)
         tracker.add(tokenizer(special).spelling(token))
-    assert matcher.allowed(()) is None and not matcher.is_over
+    assert matcher.allowed(()) is None and not matcher.is_over and matcher.is_spent != span.anywhere
     assert not tracker.inside and tracker.tokens == len(letters) + len(closer) - 1
 
 

@@ -23,8 +23,9 @@ from kvferry.deployments.processing.request import (
     Thinking,
     sampling_params,
 )
+from kvferry.deployments.protocols.bodies import Body
 from kvferry.deployments.protocols.openai.tools import ToolCall, ToolFields
-from kvferry.engine.errors import InvalidRequest, explain, suggestion
+from kvferry.engine.errors import InvalidRequest, explain
 from kvferry.engine.params import SamplingParams, StructuredOutputsParams
 
 # Stopping at the first bad item matters: an error for each of a million would take seconds.
@@ -50,10 +51,7 @@ def _as_several(prompt: Any) -> list[Any]:
 Prompts = Annotated[str | Strings | TokenIds | Annotated[list[TokenIds], FAIL_FAST], WrapValidator(_check_prompts)]
 
 
-class Body(BaseModel):
-    """A null field counts as absent. A field that we don't know is refused: it might be meant to change the result."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+class OpenAIBody(Body):
     # Fields that never change a result, and fields that don't at these values.
     ignored: ClassVar[frozenset[str]] = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls", "prediction"}
@@ -75,25 +73,6 @@ class Body(BaseModel):
         "functions": "Use tools.",
         "function_call": "Use tool_choice.",
     }
-
-    model: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _sort_fields(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            raise ValueError("The body must be a JSON object")
-        kept: dict[str, Any] = {}
-        for key, value in given.items():
-            if key in cls.model_fields:
-                kept |= {} if value is None else {key: value}
-            elif value is not None and key not in cls.ignored and value not in cls.neutral.get(key, ()):
-                known = cls.remedies.get(key, "Leave it out.")
-                remedy = known if key in cls.neutral else suggestion(key[:100], cls.model_fields)
-                raise InvalidRequest(
-                    f"The field '{key[:100]}' is not supported. {remedy}", key[:100], "unsupported_parameter"
-                )
-        return kept
 
 
 class StreamOptions(BaseModel):
@@ -129,7 +108,7 @@ class ResponseFormat(BaseModel):
         return self
 
 
-class InferenceBody(Body):
+class InferenceBody(OpenAIBody):
     """The fields of every body that runs the model."""
 
     request_id: str | None = Field(default=None, min_length=1, max_length=256, description="It ends the reply's id.")
@@ -281,7 +260,7 @@ class EmbeddingBody(InferenceBody):
         return self._inference(_as_several(self.input), embed=True, add_special_tokens=self.add_special_tokens)
 
 
-class TokenizeBody(Body, ConversationFields):
+class TokenizeBody(OpenAIBody, ConversationFields):
     prompt: str | None = None
     messages: Annotated[list[ChatMessage], FAIL_FAST] | None = None
     add_special_tokens: bool = True
@@ -293,5 +272,5 @@ class TokenizeBody(Body, ConversationFields):
         return self
 
 
-class DetokenizeBody(Body):
+class DetokenizeBody(OpenAIBody):
     tokens: TokenIds

@@ -27,7 +27,7 @@ class CallFormat(ABC):
     openers: tuple[str, ...]
     markers: tuple[str, ...] = ()  # the other texts that it looks for, which may be special tokens
     ends: tuple[str, ...] = ()  # special tokens with which the model waits for its calls' results
-    bare: str = ""  # the brackets with which a call may begin a reply, with no opener
+    bare: str = ""  # a regular expression for how calls may begin a reply with no opener
     has_tool_role: bool = False  # even in a template that writes no calls
 
     def is_in(self, template: str) -> bool:
@@ -77,15 +77,12 @@ class CallFormat(ABC):
             if use.choice == "required" or answer:
                 answers.append(f"{either(map(lark.markup, self.openers))} {calls}")
             else:
-                text = lark.text(self._not_bare(), without=self.openers)
+                not_bare = f" & ~/{self.bare}{ANY_TEXT}/" if self.bare else ""
+                text = lark.text(f"/{ANY_TEXT}/{not_bare}", without=self.openers)
                 answers += [text, f"{either(lark.through(text, opener) for opener in self.openers)} {calls}"]
         if answer and use.choice != "required":
             answers.append(answer.item)
         return f"{_thinking_grammar(lark, thinking, answer)} {either(answers)}"
-
-    def _not_bare(self) -> str:
-        brackets = "".join(rf"\s*\{bracket}" for bracket in self.bare)
-        return f"/{ANY_TEXT}/ & ~/{brackets}{ANY_TEXT}/" if self.bare else f"/{ANY_TEXT}/"
 
 
 def for_grammar(use: ToolUse, constrained: Container[str]) -> list[Tool]:

@@ -18,7 +18,7 @@ THINKING = ThinkingSpan("Here is my thought process:", "Here is my response:", g
 class Granite(CallFormat):
     signs = (r"<\|tool_call\|>",)
     openers = ("<|tool_call|>", "<tool_call>")
-    bare = "[{"
+    bare = r"\s*\[[\s{]"
     has_tool_role = True
 
     def read_calls(self, reader: Reader) -> Steps[None]:

@@ -77,7 +77,7 @@ class Harmony(CallFormat):
             else:
                 answers.append(f"({lark.markup(f'{CHANNEL}commentary{MESSAGE}')} {whole})? {call}")
         thought = {"before": f"({lark.markup(THINKING.opener)} {whole})?", "inside": whole, "after": ""}[start]
-        return f"{thought} {either(answers)}"
+        return f"{thought if thinking else ''} {either(answers)}"
 
     def calls_grammar(self, lark: Lark, tools: Sequence[Tool], parallel: bool) -> str:
         """A reply ends with its first call. The model writes the first header, and its template the second."""

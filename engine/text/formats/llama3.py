@@ -17,7 +17,7 @@ class Llama3(CallFormat):
     signs = ("ipython", r'"parameters\\*":')
     openers = ("<|python_tag|>",)
     ends = ("<|eom_id|>",)
-    bare = "{"
+    bare = r"\s*\{"
 
     def read_calls(self, reader: Reader) -> Steps[None]:
         before = reader.calls

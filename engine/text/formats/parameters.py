@@ -16,6 +16,7 @@ NOTES = {"$comment", "$defs", "$id", "$schema", "default", "definitions", "depre
 NOTES |= {"nullable", "readOnly", "title", "writeOnly"}
 OBJECT_KEYWORDS = {"additionalProperties", "properties", "required", "type"}
 KINDS = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string", list: "array"}
+MOST_BRANCHES = 1000  # a larger union counts as any value, since the parser reads it between two tokens
 EVERY_TYPE = frozenset({*KINDS.values(), "object"})
 
 
@@ -110,6 +111,8 @@ class Parameter:
         branches: list[Schema] = []
         seen, waiting = set(), [self.schema]
         for node in waiting:
+            if len(waiting) > MOST_BRANCHES:
+                return [{}]
             if id(node) in seen or node is False:
                 continue
             seen.add(id(node))
