@@ -11,6 +11,7 @@ from kvferry.engine.errors import ConfigError, EngineFailure
 from kvferry.engine.execution.executor import Executor, P, RunnerMethod, T
 from kvferry.engine.execution.ranks import Rank, rendezvous
 from kvferry.engine.loading.resolved import ResolvedConfig
+from kvferry.engine.plan import Plan
 from kvferry.engine.ports import free_port
 
 PING_SECONDS = 10
@@ -56,7 +57,8 @@ class RankActors(Executor):
             self._gather([actor.start.remote(resolved, each) for actor, each in zip(self._actors, groups, strict=True)])
 
     def call(self, method: RunnerMethod[P, T], *arguments: P.args, **keywords: P.kwargs) -> list[T]:
-        return self._gather([actor.call.remote(method, *arguments, **keywords) for actor in self._actors])
+        shared = [ray.put(each) if _brings_data(each) else each for each in arguments]  # one copy for all ranks
+        return self._gather([actor.call.remote(method, *shared, **keywords) for actor in self._actors])
 
     def check_health(self) -> None:
         self._gather([actor.whereabouts.remote() for actor in self._actors], PING_SECONDS)
@@ -76,3 +78,7 @@ class RankActors(Executor):
             if isinstance(error, RayTaskError) and isinstance(error.cause, ConfigError):
                 raise error.cause from None
             raise EngineFailure(f"A tensor-parallel rank has failed: {error}") from None
+
+
+def _brings_data(argument: object) -> bool:
+    return isinstance(argument, Plan) and any(copy.kind == "import" for copy in argument.copies)

@@ -170,7 +170,8 @@ class Replica:
         with _going_on_without("a warm cache"):
             async with asyncio.timeout(WARM_SECONDS):
                 half = layout.num_blocks * layout.block_size // len(layout.groups) // 2
-                for keys in await asyncio.wrap_future(self._manager.call(ManagerActor.hottest, half)):
+                hottest = await asyncio.wrap_future(self._manager.call(ManagerActor.hottest, half))
+                for keys in hottest[: layout.num_slots // 2] if layout.num_slots else hottest:
                     await asyncio.wrap_future(self.loop.ask(lambda keys=keys: scheduler.prefetch(keys)))  # type: ignore[misc]
                 await self._until(lambda: scheduler.is_idle)
 

@@ -31,6 +31,8 @@ class HostTier:
     def put(self, name: Name, unit: bytes) -> list[Name]:
         """Returns what was evicted."""
         self.discard(name)
+        if len(unit) > self.budget:  # such as a large recurrent state, which must not push everything else out
+            return []
         self.units[name] = unit
         self.size += len(unit)
         evicted = []

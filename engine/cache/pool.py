@@ -57,7 +57,14 @@ class BlockPool:
                 self._free.append(block)
 
     def publish(self, block: int, group: int, keys: list[bytes]) -> None:
-        """Enter a full block in the index, unless its twin is there."""
+        """Enter a full block in the index, unless its twin is there and in use.
+
+        An idle twin gives way: it is older than this block's neighbours, and its eviction would cut their prefix.
+        """
+        twin = self.index.get((group, keys[-1]))
+        if twin is not None and twin in self._idle and block not in self._contents:
+            del self._idle[twin], self._contents[twin], self.index[group, keys[-1]]
+            self._free.append(twin)
         if (group, keys[-1]) not in self.index and block not in self._contents:
             self.index[group, keys[-1]], self._contents[block] = block, (group, keys)
 

@@ -28,6 +28,12 @@ def test_each_tier_keeps_the_recently_used_within_its_budget(tmp_path):
     assert both.get(NAMES[:2]) == []
 
 
+def test_a_unit_larger_than_the_host_tier_evicts_nothing_from_it(tmp_path):
+    both = tiers(tmp_path, host=250)
+    both.put([*UNITS[:2], (NAMES[2], bytes(300))])
+    assert list(both.host.units) == NAMES[:2] and both.names() == set(NAMES[:3])
+
+
 def test_the_disk_tier_outlasts_a_restart_and_keeps_models_apart(tmp_path):
     tiers(tmp_path).put(UNITS)
     assert tiers(tmp_path, model=OTHER, disk=1).names() == set()

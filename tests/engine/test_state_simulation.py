@@ -60,12 +60,12 @@ def test_each_turn_computes_its_new_tokens_and_at_most_32_more_on_any_replica(mo
     world = roomy(replicas=2, **kind)
     monkeypatch.setattr(NgramProposer, "propose", world.propose)
     history = []
-    for _ in range(10):
+    for replica in list(world.engines) * 5:
         prompt = history + text(world, world.random.randrange(17, 50))
-        (reply,), computed = run(world, [prompt], max_tokens=world.random.randrange(1, 50))
+        (reply,), computed = run(world, [prompt], max_tokens=world.random.randrange(1, 50), replica=replica)
         assert computed <= len(prompt) - len(history) + 32 - rewritten
         history = prompt[:-rewritten] if rewritten else prompt + reply
-    assert world.totals()["transferred_states"] > 1
+    assert world.totals()["transferred_states"] >= 4
 
 
 @pytest.mark.parametrize("length", [63, 64, 65, 66])
@@ -106,6 +106,30 @@ def test_an_evicted_snapshot_comes_back_from_the_tier_to_blocks_on_any_replica(r
     assert run(world, [prompt], replica=names[replica])[1] == 120 - 96
     totals = world.totals()
     assert (totals["transferred_states"], totals["transferred_blocks"] > 0) == (1, replica == 1)
+
+
+def test_a_new_replica_is_warmed_with_the_blocks_and_snapshot_of_a_hot_prefix():
+    world = roomy()
+    prompt = text(world, 120)
+    for _ in range(2):
+        run(world, [prompt])
+    name = world.add_replica(**ROOMY)
+    (keys,) = world.manager.hot.hottest(1000)
+    world.engines[name].scheduler.prefetch(keys)
+    world.finish()
+    world.manager.transfers = "never"
+    assert run(world, [prompt], replica=name)[1] == 120 - 96
+
+
+def test_blocks_computed_again_behind_a_snapshot_are_as_new_as_their_neighbours():
+    world = World(0, replicas=0, hybrid=True)
+    world.windows = (None,)
+    world.add_replica(**ROOMY | {"num_blocks": 20})
+    first = text(world, 70)
+    second = first + text(world, 60)  # it starts at 48, and computes the fourth block again
+    for prompt in (first, text(world, 170), second, text(world, 100)):
+        run(world, [prompt])
+    assert run(world, [second])[1] == 130 - 112
 
 
 @pytest.mark.parametrize("slots", [1, 2, 3])

@@ -172,7 +172,6 @@ class World:
         self.requests, self.replies, self.homes = {}, {}, {}  # homes: the unfinished requests' replicas
         self.happened = Counter()
         self._departed = Counter()
-        self.cached_tokens = {}  # by request
         self._agenda, self._numbers = [], itertools.count()
         self._stems = [[self.random.randrange(50) for _ in range(150)] for _ in range(3)]
         for _ in range(replicas):
@@ -336,7 +335,6 @@ class World:
         replies = self.replies[event.request_id]
         assert event.index == len(replies[event.choice]), "a token was lost or repeated"
         replies[event.choice] += event.token_ids
-        self.cached_tokens[event.request_id] = event.cached_tokens
         if all(len(reply) == self.requests[event.request_id].params.max_tokens for reply in replies):
             del self.homes[event.request_id]
 
