@@ -67,7 +67,7 @@ def _converted(model: Model, precision: str) -> Path:
     """Quantized with the tool's defaults, and with no importance matrix: we have no calibration text either."""
     quantizer, whole = _program("llama-quantize"), CACHE / f"llama.cpp-{model.name}" / "f16.gguf"
     converter: Command = [export_environment() / "python", _SOURCE / "convert_hf_to_gguf.py", model.checkpoint()]
-    build_once(whole.parent, [*converter, "--outtype", "f16", "--outfile", whole])
+    build_once(whole.parent, [*converter, *model.gguf_flags, "--outtype", "f16", "--outfile", whole])
     if precision == "f16":
         return whole
     path = whole.parent / precision / "model.gguf"

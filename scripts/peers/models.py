@@ -40,6 +40,7 @@ class Model:
     label: str
     checkpoint: Callable[[], Path]  # fetches or makes its folder, the first time
     trained: bool = True
+    gguf_flags: tuple[str, ...] = ()  # for llama.cpp's converter
 
 
 def _downloaded(repository: str) -> Path:
@@ -67,11 +68,8 @@ def _random_hybrid() -> Path:
 
 
 SMOLLM2 = Model("smollm2", DEFAULT_MODEL, partial(_downloaded, DEFAULT_MODEL))
-MODELS = {
-    model.name: model
-    for model in (
-        SMOLLM2,
-        Model("granite", GRANITE, partial(_downloaded, GRANITE)),
-        Model("qwen3.5", "Qwen3.5-0.8B's shape, with random weights", _random_hybrid, trained=False),
-    )
-}
+EXPERTS = Model("granite", GRANITE, partial(_downloaded, GRANITE))
+HYBRID = Model(
+    "qwen3.5", "Qwen3.5-0.8B's shape, with random weights", _random_hybrid, trained=False, gguf_flags=("--no-mtp",)
+)
+MODELS = {model.name: model for model in (SMOLLM2, EXPERTS, HYBRID)}

@@ -8,6 +8,7 @@ from statistics import median
 from typing import TYPE_CHECKING, Any
 
 from kvferry.deployments.bench.workloads import measure, select_workloads
+from peers.models import EXPERTS, HYBRID
 from trials.footprint import in_fresh_process
 from trials.ranks import LARGER_MODEL
 
@@ -32,19 +33,29 @@ MISTRAL_7B = {
 
 def compare() -> None:
     """The 7B shape needs 17 GB of free memory."""
+    _report(LARGER_MODEL, LARGER_MODEL)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(MISTRAL_7B))
-        for name, model, load_format in ((LARGER_MODEL, LARGER_MODEL, "auto"), ("Mistral-7B's shape", folder, "dummy")):
-            speed, step_bytes, limit = in_fresh_process(_single, model, load_format)
-            print(
-                f"{name}, single: {speed:.2f} tokens/s of {step_bytes / 1e6:,.0f} MB each, which is "
-                f"{speed * step_bytes / limit:.0%} of the {limit / 1e9:.1f} GB/s that a plain read reaches."
-            )
+        _report("Mistral-7B's shape", folder, "dummy")
+
+
+def compare_experts_and_hybrid() -> None:
+    for model in (EXPERTS, HYBRID):
+        _report(model.label, str(model.checkpoint()))
+
+
+def _report(name: str, model: str, load_format: str = "auto") -> None:
+    speed, step_bytes, limit = in_fresh_process(_single, model, load_format)
+    print(
+        f"{name}, single: {speed:.2f} tokens/s of {step_bytes / 1e6:,.0f} MB each, which is "
+        f"{speed * step_bytes / limit:.0%} of the {limit / 1e9:.1f} GB/s that a plain read reaches."
+    )
 
 
 def _single(model: str, load_format: str) -> tuple[float, int, float]:
     """Tokens a second, the bytes of weights that a step reads, and the read rate, measured after each round."""
     from kvferry.deployments.bench.in_process import InProcessTarget
+    from kvferry.engine.models.weights import WeightMap
 
     settings = {"load_format": load_format, "skip_tokenizer_init": True, "kv_cache_size": "128MiB"}
     target = InProcessTarget(model, settings | {"max_model_len": 256})
@@ -52,8 +63,9 @@ def _single(model: str, load_format: str) -> tuple[float, int, float]:
     rounds = [(each.tokens_per_second, _read_rate()) for each in measure(target.generate, single, ROUNDS)]
     speed, limit = map(median, zip(*rounds, strict=True))
     resolved = target.llm.resolved
-    unread = 0 if resolved.spec.tied_head else 2 * resolved.spec.vocab_size * resolved.spec.hidden_size
-    return speed, resolved.weight_bytes[0] - unread, limit
+    unread = 0 if resolved.spec.tied_head else resolved.spec.vocab_size * resolved.spec.hidden_size
+    active = WeightMap(resolved.spec, resolved.shards[0]).active_parameters - unread
+    return speed, active * resolved.dtype.itemsize, limit
 
 
 def _read_rate() -> float:

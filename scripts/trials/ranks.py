@@ -6,6 +6,7 @@ import psutil
 
 from kvferry.deployments.bench.command import DEFAULT_MODEL
 from kvferry.deployments.bench.workloads import select_workloads
+from peers.models import EXPERTS, HYBRID
 from peers.processes import bench_round
 from trials.footprint import MB, in_fresh_process, memory_budget, peak_memory
 
@@ -14,16 +15,25 @@ KV_BYTES = 256 << 20
 
 
 def memory() -> None:
-    """Linux only. Each case runs in a fresh process, after a short run that may compile kernels."""
     for model, ranks in ((DEFAULT_MODEL, 1), (LARGER_MODEL, 1), (LARGER_MODEL, 2)):
-        for fill in (False, True):
-            peaks = in_fresh_process(_peaks, model, ranks, fill)
-        for rank, (weights, peak) in enumerate(peaks):
-            budget = memory_budget(weights, KV_BYTES)
-            print(
-                f"{model}, rank {rank + 1} of {ranks}: peak {peak / MB:,.0f} MB; budget {budget / MB:,.0f} MB "
-                f"(weights {weights / MB:,.0f} MB, KV {KV_BYTES / MB:,.0f} MB)."
-            )
+        _report_memory(model, model, ranks)
+
+
+def memory_of_experts_and_hybrid() -> None:
+    for model in (EXPERTS, HYBRID):
+        _report_memory(model.label, str(model.checkpoint()), 1)
+
+
+def _report_memory(name: str, model: str, ranks: int) -> None:
+    """Linux only. It runs in a fresh process, after a short run that may compile kernels."""
+    for fill in (False, True):
+        peaks = in_fresh_process(_peaks, model, ranks, fill)
+    for rank, (weights, peak) in enumerate(peaks):
+        budget = memory_budget(weights, KV_BYTES)
+        print(
+            f"{name}, rank {rank + 1} of {ranks}: peak {peak / MB:,.0f} MB; budget {budget / MB:,.0f} MB "
+            f"(weights {weights / MB:,.0f} MB, cache {KV_BYTES / MB:,.0f} MB)."
+        )
 
 
 def _peaks(model: str, ranks: int, fill: bool) -> list[tuple[int, int]]:
