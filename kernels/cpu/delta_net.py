@@ -14,7 +14,6 @@ from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.operands import L2_EPS
 
 BLOCK_ROWS = 32  # that are convolved, and then go through the recurrence together
-STRIP_VECTORS = 2
 
 
 class HeadShape(NamedTuple):
@@ -70,7 +69,7 @@ class _DeltaNet:
         self.all_channels = self.all_keys * 2 + self.all_values
         self.value_heads = given.key_heads * shape.values_per_key
 
-        self.width = STRIP_VECTORS * code.lanes  # of a strip
+        self.width = code.target.registers // 8 * code.lanes  # of a strip, whose vectors take three registers each
         self.padded = -(-shape.value_dim // self.width) * self.width
         self.state = code.stack(F32, shape.values_per_key * self.padded * shape.key_dim)  # [head, strip, key, column]
         # For each row of the block.
@@ -163,7 +162,7 @@ class _DeltaNet:
         code, dim = self.code, self.shape.value_dim
         whole = dim - dim % self.width
         with code.loop(0, whole, self.width) as column:
-            yield _Strip(head, column, [None] * STRIP_VECTORS)
+            yield _Strip(head, column, [None] * (self.width // code.lanes))
         if whole < dim:
             yield _Strip(head, whole, [code.lane_numbers(at) < dim for at in range(whole, dim, code.lanes)])
 

@@ -145,9 +145,9 @@ class Pointer:
         else:
             self.code.call(f"llvm.masked.store.{_suffix(value.ir.type)}.p0", VOID, value.ir, self.ir, I32(1), mask.ir)
 
-    def prefetch(self) -> None:
-        """Start reading this line into the second-level cache. The address need not be valid."""
-        self.code.call("llvm.prefetch.p0", VOID, self.ir, I32(0), I32(2), I32(1))
+    def prefetch(self, level: int = 2) -> None:
+        """Start reading this line into the first- or second-level cache. The address need not be valid."""
+        self.code.call("llvm.prefetch.p0", VOID, self.ir, I32(0), I32(4 - level), I32(1))
 
     def atomic_read(self) -> Value:
         return Value(self.code, self.code.builder.load_atomic(self.ir, "seq_cst", 8, typ=I64))

@@ -10,8 +10,8 @@ from typing import Any, Generic, NamedTuple
 import torch
 
 from kvferry.kernels.cpu import numerics
-from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I16, I32, I64, VOID, Code, Pointer, Value, Variable
-from kvferry.kernels.cpu.products.integer_matrix import EXPONENT, HALVES, LONGEST_WIDE_GROUP, STREAMS, Coding
+from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I16, I32, I64, VOID, Code, Pointer, Value
+from kvferry.kernels.cpu.products.integer_matrix import EXPONENT, HALVES, LONGEST_WIDE_GROUP, Coding
 from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM
 from kvferry.kernels.cpu.products.product import Product
 from kvferry.kernels.cpu.program import OperationCode, T, item_rows
@@ -21,8 +21,8 @@ from kvferry.kernels.operands import Activation, Clamp
 from kvferry.kernels.quantization import SMALLEST_SCALE
 
 BLOCK_ROWS = 48  # their sums stay in the first-level cache, beside one group's weights
-AHEAD_WORDS = 512  # of each stream
-PREFETCH_FROM_ROWS = 2 * TILE_ROWS + 1  # with fewer, memory is the limit, and the processor prefetches better by itself
+AHEAD_WORDS = 256  # of each stream
+PREFETCH_FROM_ROWS = 2  # for one row, the processor prefetches better by itself
 
 
 class RoundArguments(NamedTuple, Generic[T]):
@@ -132,15 +132,12 @@ def _sums_function(module: Any, target: Target, coding: Coding) -> None:
     rows, groups, x, x_stride, weights, stream_words, stored_factors, sums = code.arguments
     width, slab = VECTORS_PER_ITEM * code.lanes, coding.words // HALVES * code.lanes
     factors = code.stack(F32, (1 + coding.has_lows) * width)
-    share = code.select(rows >= PREFETCH_FROM_ROWS, code.value(slab << 8) // rows, 0)  # of a row, in 256ths of a word
     with code.loop(0, groups) as group:
         stored = stored_factors.as_pointer(I16) + group * ((1 + coding.has_lows) * width)
         for at in range(0, (1 + coding.has_lows) * width, code.lanes):
             (factors + at).store(numerics.widen((stored + at).load(), torch.bfloat16))
         start = weights.as_pointer(I32) + group * slab
-        fetched = code.variable(0)
         for row, count in row_tiles(code, code.value(0), rows):
-            _prefetch(start, stream_words, fetched, (row + count) * share >> 8)
             records = x.as_pointer(F32) + (group * x_stride + row * record_words(coding))
             for height in code.cases(count, range(1, TILE_ROWS + 1)):
                 together = VECTORS_PER_ITEM if Tile.fits(target, height, VECTORS_PER_ITEM) else 2
@@ -150,14 +147,6 @@ def _sums_function(module: Any, target: Target, coding: Coding) -> None:
                     own = sums.as_pointer(F32) + (row * width + vector * code.lanes)
                     _add_scaled(tile, coding, records, factors + vector * code.lanes, own)
     code.finish()
-
-
-def _prefetch(weights: Pointer, stream_words: Value, fetched: Variable, end: Value) -> None:
-    """Each tile fetches its share of a later group, so that memory is busy all the while."""
-    with weights.code.repeat_while(lambda: fetched.value < end):
-        for stream in range(STREAMS):
-            (weights + stream_words * stream + fetched.value + AHEAD_WORDS).prefetch()
-        fetched.value += CACHE_LINE // 4
 
 
 def _multiply(tile: Tile, coding: Coding, records: Pointer, weights: Pointer, stream_words: Value) -> None:
@@ -175,6 +164,10 @@ def _multiply(tile: Tile, coding: Coding, records: Pointer, weights: Pointer, st
     with code.loop(0, words, unroll) as first:
         for offset in range(unroll):
             for half in range(HALVES):
+                # Spread among the multiplications, so that memory is busy all the while. A burst would stall them.
+                if tile.rows >= PREFETCH_FROM_ROWS and 4 * offset * code.lanes % CACHE_LINE == 0:
+                    for stream in streams[half::HALVES]:
+                        (stream + (first + offset) * code.lanes + AHEAD_WORDS).prefetch(level=1)
                 for index in range(coding.slices):
                     add(first + offset, half, index)
 
