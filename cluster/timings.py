@@ -10,8 +10,8 @@ Kind = Literal["first_token", "between_tokens"]
 BOUNDS = (0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.25, 2.5, 5.0, 10.0, 20.0, 40.0, 80.0, math.inf)  # seconds
 
 
-def observe(totals: dict[str, float], kind: Kind, seconds: float) -> None:
-    for key, amount in ((f"{kind} {bisect.bisect_left(BOUNDS, seconds)}", 1), (f"{kind} sum", seconds)):
+def observe(totals: dict[str, float], kind: Kind, seconds: float, count: int = 1) -> None:
+    for key, amount in ((f"{kind} {bisect.bisect_left(BOUNDS, seconds)}", count), (f"{kind} sum", count * seconds)):
         totals[key] = totals.get(key, 0) + amount
 
 

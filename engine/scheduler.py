@@ -399,6 +399,7 @@ class Scheduler:
                 matcher.advance(token)
                 event.error = matcher.error
                 event.finish_reason = "error" if event.error else "stop" if matcher.is_over else event.finish_reason
+                sequence.matcher = None if matcher.is_spent else matcher
             if event.finish_reason:
                 break
         if len(event.token_ids) > 1:  # the drafts that were right have their KV

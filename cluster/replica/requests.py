@@ -4,7 +4,7 @@ import asyncio
 import logging
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from kvferry.cluster.kv_transfer.rpc import Reply
 from kvferry.cluster.messages import Closed, Moved, Notice, Opened, Phase, Submission
+from kvferry.cluster.replica.coalescing import coalesced
 from kvferry.cluster.replica.engine_loop import EngineLoop
 from kvferry.cluster.replica.outbox import Outbox
 from kvferry.cluster.tasks import spawn
@@ -162,7 +163,7 @@ class ReplicaRequests:
         self._timer, self._flushed = None, time.monotonic()
         with self._lock:
             pending, ended, self._pending, self._ended = self._pending, self._ended, [], []
-        for notice in pending:
+        for notice in coalesced(pending):
             if outbox := self._outbox_of(notice.request_id):
                 outbox.put(notice)
         for request_id in ended:
@@ -172,13 +173,16 @@ class ReplicaRequests:
 
     def on_events(self, events: list[TokenEvent]) -> None:
         """First and last tokens go at once. The others are gathered, and the event loop is woken once for them."""
-        requests = {event.request_id for event in events}
+        requests = {event.request_id: event.index for event in events}
         finishing = {event.request_id for event in events if event.finish_reason}
+        # Most of a step's requests have waited since the same step, and are counted together.
+        waits = Counter([(self._waits.get(request_id), index > 0) for request_id, index in requests.items()])
         urgent, now = bool(finishing), time.monotonic()
-        for request_id, index in {event.request_id: event.index for event in events}.items():
-            if wait := self._waits.get(request_id):  # the replica's own trial has none
-                observe(self.timings, "between_tokens" if index else "first_token", now - wait.since)
-                urgent, self._waits[request_id] = urgent or wait.first, Wait(now, first=False)
+        for (wait, is_later), count in waits.items():
+            if wait:  # the replica's own trial has none
+                observe(self.timings, "between_tokens" if is_later else "first_token", now - wait.since, count)
+                urgent = urgent or wait.first
+        self._waits |= dict.fromkeys(requests.keys() & self._waits.keys(), Wait(now, first=False))
         self._send(events, [each for each in finishing if not self._scheduler.sequences(each)], urgent)
         for request_id in requests if self._hands_over else ():
             sequences = self._scheduler.sequences(request_id)
