@@ -162,12 +162,13 @@ def _multiply(tile: Tile, coding: Coding, records: Pointer, weights: Pointer, st
 
     unroll = min(words, max(1, 4 // coding.slices))
     with code.loop(0, words, unroll) as first:
+        # A few lines in each turn, so that memory is busy all the while. A burst would stall the multiplications.
+        if tile.rows >= PREFETCH_FROM_ROWS:
+            for line in range(0, unroll * code.lanes, CACHE_LINE // 4):
+                for stream in streams:
+                    (stream + first * code.lanes + (AHEAD_WORDS + line)).prefetch(level=1)
         for offset in range(unroll):
             for half in range(HALVES):
-                # Spread among the multiplications, so that memory is busy all the while. A burst would stall them.
-                if tile.rows >= PREFETCH_FROM_ROWS and 4 * offset * code.lanes % CACHE_LINE == 0:
-                    for stream in streams[half::HALVES]:
-                        (stream + (first + offset) * code.lanes + AHEAD_WORDS).prefetch(level=1)
                 for index in range(coding.slices):
                     add(first + offset, half, index)
 
