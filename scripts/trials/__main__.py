@@ -3,7 +3,7 @@
 import argparse
 
 from peers.hardware import describe_hardware
-from trials import api, bandwidth, load, manager_load, perplexity, ranks, replies, speculation, start, transfers
+from trials import agent, api, bandwidth, load, manager_load, perplexity, ranks, replies, speculation, start, transfers
 
 TRIALS = {
     "perplexity": perplexity.compare,
@@ -16,6 +16,7 @@ TRIALS = {
     "memory-experts-hybrid": ranks.memory_of_experts_and_hybrid,
     "ranks": ranks.speed,
     "api": api.compare,
+    "agent": agent.compare,
     "thinking": replies.thinking,
     "tools": replies.tools,
     "replica": transfers.from_a_replica,

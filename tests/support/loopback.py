@@ -57,7 +57,7 @@ async def _run_inside(path, port, *command):
     with socket.socket() as control:
         fcntl.ioctl(control, SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", UP))
     await asyncio.start_server(partial(_relay, partial(asyncio.open_unix_connection, path)), "127.0.0.1", int(port))
-    return (await asyncio.to_thread(subprocess.run, command, timeout=200)).returncode
+    return (await asyncio.to_thread(subprocess.run, command, timeout=90)).returncode
 
 
 if __name__ == "__main__":

@@ -53,6 +53,7 @@ class ScriptedReplica(Replica):
         executor, add = super().make_executor(), Scheduler.add
         tokenizer = Tokenizer.from_file(f"{self.spec.resolved.source.folder()}/tokenizer.json")
         replies = {}  # by seed, which a step's samplings have too
+        decoding = {}  # by their number in the decode batch
 
         def scripted_add(scheduler, request, *more, **options):
             reply = reply_to(tokenizer.decode(request.prompt, skip_special_tokens=False))
@@ -60,10 +61,16 @@ class ScriptedReplica(Replica):
             return add(scheduler, request, *more, **options)
 
         def scripted_run(plan):
-            if any(each.params.ignore_eos for each in plan.samplings):
+            wanted = []  # each sampling's params, and how many tokens its sequence has generated
+            if decodes := plan.decodes:
+                decoding.update((each.number, each) for each in decodes.joined)
+                for number, position in zip(decodes.numbers, decodes.positions, strict=True):
+                    wanted.append((decoding[number].params, position + 1 - decoding[number].prompt_length))
+            wanted += [(each.params, each.generated) for each in plan.samplings]
+            if any(params.ignore_eos for params, _ in wanted):
                 time.sleep(ENDLESS_STEP_SECONDS)
-            scripts = [(replies[each.params.seed], each.generated) for each in plan.samplings]
-            return Outcome([Sample(ids[position % len(ids)], None) for ids, position in scripts], [])
+            scripts = [(replies[params.seed], generated) for params, generated in wanted]
+            return Outcome([Sample(ids[generated % len(ids)], None) for ids, generated in scripts], [])
 
         Scheduler.add, executor.run = scripted_add, scripted_run
         return executor

@@ -245,6 +245,7 @@ metrics_exporter = "none"
 def test_the_codex_cli_completes_a_turn_with_the_manuals_config(server, tmp_path):
     (config,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs" / "agents.md").read_text(), re.S)
     config = config.replace("http://localhost:8000", server.url).replace("MODEL", MODEL)
+    config = config.replace("32000", str(CONTEXT))
     (tmp_path / "config.toml").write_text(f"check_for_update_on_startup = false\n{config}{CODEX_OFFLINE}")
     ask = script("<think>Ask the shell.</think>" + call("exec_command", cmd="echo $((6 * 7)) apples"), "RESULTS")
     # Its own sandbox can't be counted on inside ours, and the command is this test's.
