@@ -9,7 +9,7 @@ from trials.servers import served
 
 THINKER, CALLER = "HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct"
 ENGINE = {"max_model_len": 2048, "kv_cache_size": "512MiB"}
-BUDGET = 24
+BUDGET = 24  # a call has four times as much
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
 WEATHER = {"name": "get_weather", "description": "Get the current weather in a city", "parameters": CITY}
 QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
@@ -18,7 +18,12 @@ QUESTION = {"role": "user", "content": "What is the weather in Paris?"}
 def thinking() -> None:
     system = {"role": "system", "content": "Think briefly."}  # in place of a long one of its template's
     with served(model=THINKER, engine=ENGINE) as client:
-        call = _chat(client, [system, QUESTION], tools=[{"function": WEATHER | {"strict": True}}])
+        call = _chat(
+            client,
+            [system, QUESTION],
+            tools=[{"function": WEATHER | {"strict": True}}],
+            thinking_token_budget=4 * BUDGET,
+        )
         _expect(call.get("reasoning") and _arguments(call) == [{"city": "Paris"}], "thinking and then a call")
         question = {"role": "user", "content": 'What is the capital of Italy? Answer in JSON, with the key "city".'}
         form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
