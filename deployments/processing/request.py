@@ -77,7 +77,8 @@ class InferenceRequest:
 
     @property
     def is_constrained(self) -> bool:
-        return bool(self.params.structured_outputs or self.tool_use.needs_grammar)
+        """One that only counts or scores its prompt needs no grammar."""
+        return self.params.max_tokens != 0 and bool(self.params.structured_outputs or self.tool_use.needs_grammar)
 
     @property
     def needs_tokenizer(self) -> bool:

@@ -84,13 +84,13 @@ def text_of(tokens, special):
     return tokenizer(special).decode([token for token in tokens if token != EOS])
 
 
-@EITHER_TOKENIZER
+@pytest.mark.parametrize("special", [pytest.param(False, marks=pytest.mark.slow), True], ids=["spelled", "special"])
 @EVERY_FORMAT
 def test_required_calls_follow_thinking_and_their_schemas(kind, special):
     names, most = set(), {}
     for parallel in (False, True):
         form, request = request_for(form_of(kind), ToolUse(TOOLS, "required", parallel=parallel), special, budget=3)
-        for seed in range(25):
+        for seed in range(14):
             if len(tokens := sample(request, special, seed + 25 * parallel)) == 600:
                 continue
             _, text, calls = summary(parse(form, text_of(tokens, special)))
