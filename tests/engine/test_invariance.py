@@ -50,6 +50,14 @@ def test_chunked_in_other_blocks_on_one_thread(name):
         assert llm.counters.steps >= (llm.counters.prefill_tokens + 35 * len(PROMPTS)) / 7
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss"])
+def test_experts_delta_nets_and_sinks_in_a_batch_and_chunked_on_other_threads(name):
+    for settings in ({"threads": 3}, {"max_num_batched_tokens": 7, "threads": 1, "enforce_eager": True}):
+        with load(name, **settings) as llm:
+            assert results(llm.generate(PROMPTS, PARAMS)) == alone(name)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_swapped(name):
     with load(name, num_kv_blocks=14, enable_prefix_caching=False) as llm:

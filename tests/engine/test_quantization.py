@@ -94,6 +94,13 @@ def test_two_ranks_run_quantized():
 
 
 @pytest.mark.slow
+def test_two_ranks_of_a_quantized_hybrid_with_experts_give_the_same_bits_alone_and_batched():
+    with load("qwen3.5-moe", quantization="int4", tensor_parallel_size=2, enable_prefix_caching=False) as llm:
+        alone = [llm.generate(prompt, greedy(8))[0].outputs for prompt in PROMPTS]
+        assert [each.outputs for each in llm.generate(PROMPTS, greedy(8))] == alone
+
+
+@pytest.mark.slow
 def test_smollm2_keeps_its_perplexity():
     text = (Path(__file__).parents[2] / "LICENSE").read_text()[:6000]
 
