@@ -30,6 +30,7 @@ class Wants(NamedTuple):
     is_export: bool  # a graph that optimum-intel has made
     soft_cap: bool
     overflows_float16: bool
+    features: tuple[str, ...] = ()  # of the registry's `FEATURES`
 
 
 @dataclass(frozen=True)

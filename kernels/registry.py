@@ -155,6 +155,7 @@ GRAPHS = Option("graphs", ("capture",))
 
 _CUDA_EXTRA = f"{PIP_INSTALL} '.[cuda]'"
 _ALL = tuple(FEATURES)
+_STATIC = tuple(feature for feature in FEATURES if feature != "delta_net")
 _PLAIN = Candidate("reference", "cuda", "kvferry.kernels.cuda.backend:with_reference", options=(FUSED,), features=_ALL)
 _LIBRARY = replace(
     _PLAIN,
@@ -225,6 +226,7 @@ BUILT_IN = (
         packages=("torch-neuronx", "torch-xla"),
         install="get the Neuron SDK from AWS, as docs/neuron.md says",
         patience=3600,
+        features=_STATIC,
     ),
     Candidate(
         XLA_CPU,
@@ -233,6 +235,7 @@ BUILT_IN = (
         packages=("torch-xla",),
         install="scripts/setup-xla makes an environment with it",
         on_request=True,
+        features=_STATIC,
     ),
     Candidate(
         "openvino",
@@ -242,6 +245,7 @@ BUILT_IN = (
         install=f"{PIP_INSTALL} '.[openvino]'",
         widens_bfloat16=False,
         block_multiple=OPENVINO_BLOCK,
+        features=("experts", "multiply", "sinks", "partial_rotary"),
         soft_cap=False,
     ),
     Candidate(

@@ -36,6 +36,7 @@ class Finding:
     reason: str | None = None
     operations: dict[str, bool] = field(default_factory=lambda: dict.fromkeys(OPERATIONS, False))
     options: dict[str, bool] = field(default_factory=dict)
+    features: dict[str, bool] = field(default_factory=dict)  # the checks of what only some models use
 
 
 def run_doctor(model: str | None, settings: EngineSettings, as_json: bool) -> int:
@@ -54,7 +55,7 @@ def run_doctor(model: str | None, settings: EngineSettings, as_json: bool) -> in
     for candidate in registry.candidates():
         if settings.device in ("auto", candidate.device) and settings.attention_backend in ("auto", candidate.name):
             device = choose_platform(candidate.device, candidate.name)
-            shape = _from_json(needs[candidate.device]) if candidate.device in needs else _sample_for(candidate)
+            shape = _shape_for(candidate, needs)
             no_device = no_gpu if device.is_gpu else device.absence()
             findings.append(_examine(candidate, shape, gpu if device.is_gpu else None, no_device))
             if not as_json:
@@ -68,7 +69,8 @@ def _examine(candidate: Candidate, needs: Needs, gpu: Gpu | None, no_device: str
     finding = Finding(candidate.name, candidate.device, "unavailable")
     if reasons := [each for each in (no_device, candidate.misfit(needs, gpu), candidate.absence()) if each]:
         return replace(finding, reason="; ".join(reasons))
-    test, failures = SelfTest(candidate, needs, CORE_CHECKS, gpu), []
+    test, failures = SelfTest(candidate, needs, (*CORE_CHECKS, *needs.feature_checks), gpu), []
+    finding.features = dict.fromkeys(needs.feature_checks, False)
     while test.checks:  # a child ends at its first failure, so another takes the checks after it
         failure = first_failure(test)
         failures += [failure] if failure else []
@@ -76,22 +78,27 @@ def _examine(candidate: Candidate, needs: Needs, gpu: Gpu | None, no_device: str
             break
         passed = test.checks.index(failure.stage) if failure else len(test.checks)
         finding.operations |= {check: True for check in test.checks[:passed] if check in OPERATIONS}
+        finding.features |= {check: True for check in test.checks[:passed] if check in finding.features}
         test = test._replace(checks=test.checks[passed + 1 :])
     finding.status, reasons = "failed" if failures else "passed", list(map(str, failures))
     for option in () if failures else candidate.options_for(gpu):
-        failure = first_failure(test._replace(checks=option.checks, options=(option.name,)))
+        failure = first_failure(test._replace(checks=(*option.checks, *needs.features), options=(option.name,)))
         finding.options[option.name] = not failure
         reasons += [f"the speed-up '{option.name}' is off: {failure}"] if failure else []
     return replace(finding, reason="; ".join(reasons) or None)
 
 
-def _sample_for(candidate: Candidate) -> Needs:
+def _shape_for(candidate: Candidate, needs: dict[str, Any]) -> Needs:
+    """The model's on this device, or else a sample. Without a model, all that the back end claims is tested."""
+    if candidate.device in needs:
+        return Needs(**{key: _tuples(value) for key, value in needs[candidate.device].items()})
+    features = tuple(needs["cpu"]["features"]) if "cpu" in needs else candidate.features
     masks = tuple((windowed, capped) for windowed, capped in SAMPLE.masks if candidate.soft_cap or not capped)
-    return replace(SAMPLE, block_size=candidate.block_multiple, masks=masks)
+    return replace(SAMPLE, block_size=candidate.block_multiple, masks=masks, features=features)
 
 
-def _from_json(needs: dict[str, Any]) -> Needs:
-    return replace(Needs(**needs), masks=tuple(map(tuple, needs["masks"])))
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
 def _first_gpu() -> tuple[Gpu | None, str | None, str | None]:
@@ -159,7 +166,9 @@ def _row(finding: Finding) -> str:
     untried = finding.status == "unavailable"
     cells = ["-" if untried else "ok" if passed else "FAILED" for passed in finding.operations.values()]
     working = [name for name, passed in finding.options.items() if passed]
+    features = [name for name, passed in finding.features.items() if passed]
     notes = [f"with {', '.join(working)}" if working else None, finding.reason]
+    notes += [f"also passed: {', '.join(features)}"] if features else []
     return "\n    ".join([_columns(finding.name, finding.device, finding.status, cells), *filter(None, notes)])
 
 

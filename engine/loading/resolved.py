@@ -198,6 +198,7 @@ def _fitted(
         is_export=bool(source.export),
         soft_cap=any(each.soft_cap for each in spec.attention),
         overflows_float16=spec.overflows_float16,
+        features=features,
     )
     if refusal := platform.refusal(wants):
         raise ConfigError(refusal)

@@ -68,7 +68,12 @@ def _attend(queries: Tensor, store: XlaStore, layer: AttentionLayer, batch: Padd
     scores = torch.einsum("sqhgd,sthd->shgqt", grouped.float(), keys.float()) * layer.scale
     if layer.soft_cap:
         scores = layer.soft_cap * torch.tanh(scores / layer.soft_cap)
-    weights = scores.masked_fill(~seen[:, None, None], HIDDEN).softmax(-1)
+    scores = scores.masked_fill(~seen[:, None, None], HIDDEN)
+    if layer.sinks is None:
+        weights = scores.softmax(-1)
+    else:
+        sinks = layer.sinks.view(1, kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)
+        weights = torch.cat([scores, sinks], -1).softmax(-1)[..., :context]
     # A block's unused rows hold what its last owner left, and a weight of 0 doesn't cancel a NaN.
     values = values.float().masked_fill(~seen.any(1)[:, :, None, None], 0)
     return torch.einsum("shgqt,sthd->sqhgd", weights, values).reshape(queries.shape).to(queries.dtype)

@@ -13,12 +13,13 @@ from torch_xla.core import xla_model
 from tqdm import tqdm
 
 from kvferry.kernels.collective import Rendezvous
-from kvferry.kernels.contract import Forward, Head, KVStore, Matrix, StaticBackend
+from kvferry.kernels.contract import Forward, Head, KVStore, Matrix, MatrixStack, StaticBackend
 from kvferry.kernels.neuron.attention import PaddedBatch, XlaAttention
 from kvferry.kernels.neuron.buckets import Buckets, Shape, fit, ladder
+from kvferry.kernels.neuron.experts import XlaStack, experts
 from kvferry.kernels.neuron.program import Program
 from kvferry.kernels.neuron.store import XlaStore
-from kvferry.kernels.operands import Batch, Bounds, Draw, KVShape
+from kvferry.kernels.operands import Batch, Bounds, Draw, KVShape, Routing
 from kvferry.kernels.reference.backend import DenseMatrix, ReferenceBackend
 
 logger = logging.getLogger(__name__)
@@ -53,6 +54,11 @@ class XlaBackend(ReferenceBackend, StaticBackend):
     def new_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> Matrix:
         return XlaMatrix(outputs, inputs, dtype, gated, self.device)
 
+    def new_matrix_stack(
+        self, count: int, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False, bits: int | None = None
+    ) -> MatrixStack:
+        return XlaStack(count, outputs, inputs, dtype, gated, self.device)
+
     def new_store(self, shape: KVShape, num_blocks: int) -> KVStore:
         store = XlaStore(shape, num_blocks, self.device)
         self._stores.add(store)
@@ -62,6 +68,19 @@ class XlaBackend(ReferenceBackend, StaticBackend):
         """As data: torch-xla would write an offset of 0 into the graph, and rank 0's would differ from the others'."""
         as_data: Any = torch.tensor([offset], dtype=torch.int32).to(self.device)
         return super().embed(table, batch, offset=as_data, **how)
+
+    def experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        up: MatrixStack,
+        down: MatrixStack,
+        routing: Routing,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        assert isinstance(up, XlaStack) and isinstance(down, XlaStack)
+        y = experts(x, scores, up, down, routing)
+        return y if add_to is None else add_to.add_(y)
 
     def all_reduce(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         if self._group.size > 1:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvferry.kernels.contract import AttentionKernel, Backend, Forward, Head, KVStore, Matrix, Placement
+from kvferry.kernels.contract import AttentionKernel, Backend, Forward, Head, KVStore, Matrix, MatrixStack, Placement
 from kvferry.kernels.cpu.backend import CpuBackend
 from kvferry.kernels.openvino.compiled import Compiled
 from kvferry.kernels.openvino.library import Model, ov
 from kvferry.kernels.openvino.store import OpenVinoStore
 from kvferry.kernels.openvino.tracer import Tracer, Value
-from kvferry.kernels.operands import AttentionLayer, Batch, Draw, KVShape, Norm
+from kvferry.kernels.operands import AttentionLayer, Batch, Draw, KVShape, Norm, Routing
 from kvferry.kernels.reference.backend import ReferenceBackend
 
 
@@ -67,6 +67,26 @@ class OpenVinoBackend(ReferenceBackend):
 
     def linear(self, x: Tensor, matrix: Matrix, *, add_to: Tensor | None = None, **how: Any) -> Tensor:
         return self._alone(lambda tracer, **given: tracer.linear(matrix=matrix, **how, **given), x=x, add_to=add_to)
+
+    def experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        up: MatrixStack,
+        down: MatrixStack,
+        routing: Routing,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        def traced(tracer: Tracer, **given: Value) -> Any:
+            return tracer.experts(up=up, down=down, routing=routing, **given)
+
+        return self._alone(traced, x=x, scores=scores, add_to=add_to)
+
+    def multiply(self, x: Tensor, by: Tensor | float, *, sigmoid: bool = False, add_to: Tensor | None = None) -> Tensor:
+        def traced(tracer: Tracer, by: Any = by, **given: Value) -> Any:
+            return tracer.multiply(by=by, sigmoid=sigmoid, **given)
+
+        return self._alone(traced, x=x, by=by if isinstance(by, Tensor) else None, add_to=add_to)
 
     def rotate_and_cache(self, qkv: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
         tracer, shape = Tracer(), store.shape

@@ -9,12 +9,13 @@ from kvferry.kernels.openvino.store import OpenVinoStore
 from kvferry.kernels.operands import AttentionLayer, Batch, Ints
 
 KINDS = ("keys", "values")
-# The operation's inputs from the 14th on are for features that we don't use. Each is off when 0 or empty.
+# Of the operation's inputs from the 14th on, we use only the sinks. Each is off when 0 or empty.
 _ZERO, _NO_INTS, _NO_FLOATS = np.int32(0), np.zeros(0, np.int32), np.zeros(0, np.float32)
-_UNUSED = (
+_BEFORE_SINKS = (
     *(_NO_INTS, _NO_INTS, _NO_INTS, _NO_FLOATS),  # score aggregation, cache rotation
     *(_NO_FLOATS, _ZERO, _ZERO),  # sparse attention
-    np.zeros((0, 0, 0, 0), np.float32),  # sinks
+)
+_AFTER_SINKS = (
     *(_ZERO, _NO_INTS, _NO_INTS, _NO_INTS),  # eviction
     *(_NO_INTS, np.zeros(0, np.uint8), _NO_INTS),  # token types, tree masks
 )
@@ -33,13 +34,14 @@ class Inputs:
 
     def attend(self, queries: Node, keys: Node, values: Node, layer: AttentionLayer) -> Node:
         """Stores the keys and values, too. All are [rows, heads * dim]."""
+        sinks = np.zeros((0, 0, 0, 0), np.float32) if layer.sinks is None else layer.sinks.numpy().reshape(1, -1, 1, 1)
         arguments = [
             *(queries, keys, values),
             *(self.get(f"{kind}.{layer.index}", ov.Type.dynamic, (-1,) * 4) for kind in KINDS),
             *map(self.get, ("cached", "starts", f"pages.{layer.group}", "page_starts")),
             *map(_constant, (np.float32(layer.scale), np.int32(layer.window or 0), _NO_FLOATS)),  # no ALiBi slopes
             self.get("longest", shape=()),
-            *map(_constant, _UNUSED),
+            *map(_constant, (*_BEFORE_SINKS, sinks, *_AFTER_SINKS)),
         ]
         return ov.op._PagedAttentionExtension(arguments).output(0)
 

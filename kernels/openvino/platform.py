@@ -26,6 +26,7 @@ class OpenVinoPlatform(Platform):
             "quantizes a checkpoint only to int8. Set quantization so, or set device to cpu": (
                 wants.quantization == "int4"
             ),
+            "runs no export of this family. Use the original checkpoint": wants.is_export and wants.features,
             "runs an export with its own weights. Remove load_format": wants.is_export and wants.dummy_weights,
         }
         own = (f"device 'openvino' {reason}." for reason, applies in refusals.items() if applies)

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvferry.kernels.contract import AttentionKernel, KVStore, Matrix
+from kvferry.kernels.contract import AttentionKernel, KVStore, Matrix, MatrixStack
 from kvferry.kernels.openvino.library import Model, Node, integers, ops, ov, shared
 from kvferry.kernels.openvino.paging import Inputs
-from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Norm
+from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Clamp, Norm, Routing
 from kvferry.kernels.reference.backend import DenseMatrix, ReferenceBackend
 
 ACTIVATIONS = {
@@ -119,9 +119,30 @@ class Tracer(ReferenceBackend):
         for n, norm in enumerate((layer.query_norm, layer.key_norm)):
             x = ops.reshape(parts[n], integers(-1, heads[n], 1, dim), False)
             x = _norm(x, norm) if norm else x
-            x = x if layer.rotary is None else self._rotate(x, layer.rotary)
+            x = x if layer.rotary is None else self._rotate_start(x, layer.rotary, dim)
             parts[n] = ops.reshape(x, integers(-1, heads[n] * dim), False).output(0)
         return Value(parts[0], parts[1], values)
+
+    def experts(
+        self, x: Any, scores: Any, up: MatrixStack, down: MatrixStack, routing: Routing, add_to: Any = None
+    ) -> Any:
+        """Each expert gathers its own rows, of which it may have none. A choice is one of a row's `top_k` experts."""
+        chosen, weights = _route(scores.node, routing)
+        choices, results, places, first = ops.reshape(chosen, integers(-1), False), [], [], np.int32(0)
+        for number, (up_proj, down_proj) in enumerate(zip(up.matrices, down.matrices, strict=True)):
+            places.append(ops.squeeze(ops.non_zero(ops.equal(choices, np.int32(number)), "i32"), first))
+            rows = ops.gather(x.node, ops.divide(places[-1], np.int32(routing.top_k)), first)
+            inner = _gated(self._product(rows, up_proj, 0), self._product(rows, up_proj, 1), routing.activation)
+            results.append(self._product(inner, down_proj, 0))
+        order = ops.concat(places, 0)
+        numbers = ops.range(first, ops.gather(ops.shape_of(choices, "i32"), first, first), np.int32(1), "i32")
+        inverse = ops.scatter_update(order, order, numbers, first)
+        by_row = ops.gather(ops.concat(results, 0), ops.reshape(inverse, integers(-1, routing.top_k), False), first)
+        return _deliver(ops.reduce_sum(ops.multiply(by_row, ops.unsqueeze(weights, integers(2))), integers(1)), add_to)
+
+    def multiply(self, x: Any, by: Any, *, sigmoid: bool = False, add_to: Any = None) -> Any:
+        factor = by.node if isinstance(by, Value) else np.float32(by)
+        return _deliver(ops.multiply(x.node, ops.sigmoid(factor) if sigmoid else factor), add_to)
 
     def _product(self, x: Node, matrix: Matrix, part: int) -> Node:
         assert isinstance(matrix, DenseMatrix)
@@ -141,6 +162,12 @@ class Tracer(ReferenceBackend):
             self._made[key] = node
         return self._made[key]
 
+    def _rotate_start(self, x: Node, table: Tensor, dim: int) -> Node:
+        if (turning := 2 * table.shape[2]) == dim:
+            return self._rotate(x, table)
+        start, rest = ops.variadic_split(x, np.int32(3), integers(turning, dim - turning)).outputs()
+        return ops.concat([self._rotate(start, table), rest], 3)
+
     def _rotate(self, x: Node, table: Tensor) -> Node:
         """[rows, heads, 1, dim]. Spelled as in transformers, which the compiler fuses into one kernel."""
         half = table.shape[2]
@@ -152,6 +179,23 @@ class Tracer(ReferenceBackend):
         low, high = ops.variadic_split(x, np.int64(3), np.array([half, half], np.int64)).outputs()
         turned = ops.concat([ops.multiply(high, np.float32(-1)), low], -1)
         return ops.add(ops.multiply(x, self._made[id(table), 0]), ops.multiply(turned, self._made[id(table), 1]))
+
+
+def _route(scores: Node, routing: Routing) -> tuple[Node, Node]:
+    """Each row's experts and their weights, both [rows, top_k]."""
+    best, chosen = ops.topk(scores, np.int32(routing.top_k), 1, "max", "value", "i32", stable=True).outputs()
+    weights = ops.softmax(best, 1) if routing.renormalize else ops.gather_elements(ops.softmax(scores, 1), chosen, 1)
+    if routing.scales is not None:
+        weights = ops.multiply(weights, ops.gather(routing.scales.numpy(), chosen, np.int32(0)))
+    return chosen, weights
+
+
+def _gated(gate: Node, up: Node, activation: Activation | Clamp) -> Node:
+    if not isinstance(activation, Clamp):
+        return ops.multiply(ACTIVATIONS[activation](gate), up)
+    limit, alpha = activation
+    gate = ops.swish(ops.minimum(gate, np.float32(limit)), np.float32(alpha))
+    return ops.multiply(gate, ops.add(ops.clamp(up, -limit, limit), np.float32(1)))
 
 
 def _norm(x: Node, norm: Norm) -> Node:

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from kvferry.engine import LLM, SamplingParams
-from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, Case, Trial
+from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, FEATURE_CHECKS, Case, Trial
 from kvferry.kernels.devices import Placement
 from kvferry.kernels.neuron.cores import visible_cores
 from kvferry.kernels.registry import candidates, installed
@@ -91,6 +91,23 @@ def test_mixed_traffic_matches_transformers_and_compiles_nothing_after_start_up(
         assert min(counters.copied_blocks, counters.swapped_out_blocks, counters.swapped_in_blocks) > 0
         if in_this_process:
             assert compiles_and_fallbacks() == (compiles, [])
+    assert max(largest_error(judge(tiny(name)), output) for output in outputs) < 1e-3
+
+
+@pytest.mark.parametrize("feature", next(each.features for each in candidates() if each.name == BACKEND))
+def test_each_feature_that_it_lists(feature):
+    backend = next(each for each in candidates() if each.name == BACKEND).open(Placement())
+    FEATURE_CHECKS[feature](Trial(backend, Case()))
+    assert compiles_and_fallbacks()[1] == []
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("gpt-oss", 2), ("gemma4", 1)])
+def test_a_later_family_matches_transformers_cold_cached_and_swapped(name, ranks):
+    limits = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 32, "num_kv_blocks": 14}
+    with load(tiny(name), skip_tokenizer_init=True, tensor_parallel_size=ranks, **limits) as llm:
+        outputs = [llm.generate(random_prompt(40), greedy(4))[0] for _ in range(2)]
+        outputs += llm.generate([random_prompt(9 + seed, seed) for seed in range(4)], greedy(40))
+        assert outputs[1].num_cached_tokens == 32 and llm.counters.swapped_in_blocks > 0
     assert max(largest_error(judge(tiny(name)), output) for output in outputs) < 1e-3
 
 

@@ -14,11 +14,12 @@ from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.request import Request
 from kvferry.engine.settings import EngineSettings
 from kvferry.kernels import host
-from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, Case, Trial
+from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, FEATURE_CHECKS, Case, Trial
 from kvferry.kernels.host import allowed_cores, multiplies_bfloat16
 from kvferry.kernels.openvino.backend import OpenVinoBackend
 from kvferry.kernels.openvino.library import ov
 from kvferry.kernels.portable import Unit, recoded
+from kvferry.kernels.registry import candidates
 from support.models import SMOLLM, downloaded, expected_logprobs, greedy, judge, largest_error, random_prompt, tiny
 
 slow = pytest.mark.slow
@@ -54,11 +55,24 @@ def test_conformance(case):
         check(Trial(OpenVinoBackend(1), CASES[case]))
 
 
+@slow
+@pytest.mark.parametrize("feature", next(each.features for each in candidates() if each.name == "openvino"))
+def test_each_feature_that_it_lists(feature):
+    FEATURE_CHECKS[feature](Trial(OpenVinoBackend(1), CASES["bfloat16"]))
+
+
 @pytest.mark.parametrize(
-    "name", ["qwen2", *(pytest.param(name, marks=slow) for name in ("llama-biased", "gemma3", "opt-350m"))]
+    "name",
+    [
+        "qwen2",
+        *(
+            pytest.param(name, marks=slow)
+            for name in ("llama-biased", "gemma3", "opt-350m", "phi3", "granitemoe", "gpt-oss")
+        ),
+    ],
 )
 def test_matches_transformers(name):
-    with load(tiny(name), num_kv_blocks=20 if name == "gemma3" else 10) as llm:
+    with load(tiny(name), num_kv_blocks=20 if name in ("gemma3", "gpt-oss") else 10) as llm:
         assert max(largest_error(judge(tiny(name)), output) for output in run_requests(llm)) < 1e-3
 
 
