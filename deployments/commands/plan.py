@@ -6,6 +6,7 @@ from kvferry.engine.execution.parallelism import with_fewest_ranks
 from kvferry.engine.execution.sizing import kv_memory, size_cache
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.models.shard import Shard
+from kvferry.engine.models.spec import ModelSpec
 from kvferry.engine.models.weights import WeightMap
 from kvferry.engine.settings import AUTO_RANKS
 from kvferry.engine.sizes import format_size
@@ -23,9 +24,7 @@ def print_plan(settings: AppSettings, gpu_memory: int | None) -> int:
             resolved = with_fewest_ranks(resolved, memory)
         resolved = resolved.sized_for(memory) if memory else resolved
         if number == 0:
-            spec = resolved.spec
-            billions, layers = WeightMap(spec, Shard()).parameters / 1e9, len(spec.layers)
-            print(f"{settings.model}: {billions:.3g} billion parameters, {layers} layers, context {spec.context:,}")
+            print(f"{settings.model}: {_summary(resolved.spec)}")
         ranks = len(resolved.shards)
         dtype = str(resolved.dtype).removeprefix("torch.")
         print(f"\nPool {name}: {resolved.platform.name}, {dtype}, {ranks} rank(s) a replica")
@@ -39,18 +38,28 @@ def print_plan(settings: AppSettings, gpu_memory: int | None) -> int:
     return status
 
 
+def _summary(spec: ModelSpec) -> str:
+    weights = WeightMap(spec, Shard())
+    active = f" ({weights.active_parameters / 1e9:.3g} billion active)" if weights.stacks else ""
+    recurrent = f" ({len(spec.delta_nets)} recurrent)" if spec.delta_nets else ""
+    parameters = f"{weights.parameters / 1e9:.3g} billion parameters{active}"
+    return f"{parameters}, {len(spec.layers)} layers{recurrent}, context {spec.context:,}"
+
+
 def _needs(resolved: ResolvedConfig) -> dict[str, str]:
-    caches, shape = [layer.mixer.cache for layer in resolved.spec.layers], resolved.kv_shape(Shard())
-    per_layer = 2 * shape.kv_heads * shape.head_bytes
-    per_token = format_size(per_layer * len(caches))
-    if window := max(cache.window or 0 for cache in caches):
-        beyond = per_layer * sum(cache.keeps_all for cache in caches)
+    groups, weights = resolved.groups.specs, resolved.weight_bytes
+    per_group = sum(shape.block_bytes for shape in resolved.kv_shapes(Shard())) // resolved.settings.block_size
+    per_token = format_size(per_group * len(groups))
+    if window := max(group.window or 0 for group in groups):
+        beyond = per_group * sum(group.keeps_all for group in groups)
         per_token += f" inside the window of {window:,}, {format_size(beyond)} beyond it"
-    weights = resolved.weight_bytes
-    return {
+    rows = {
         "Weights": f"{format_size(sum(weights))}, at most {format_size(max(weights))} a rank",
         "KV per token": per_token,
     }
+    if state := resolved.state_shape(Shard()):
+        rows["State"] = f"{format_size(state.slot_bytes)} for each sequence or snapshot"
+    return rows
 
 
 def _capacity(resolved: ResolvedConfig, pool: PoolSettings, memory: int | None) -> dict[str, str]:
@@ -59,8 +68,10 @@ def _capacity(resolved: ResolvedConfig, pool: PoolSettings, memory: int | None) 
     layout, context = size_cache(resolved, kv_memory(resolved, memory), quiet=True)
     tokens = layout.num_blocks // len(layout.groups) * layout.block_size
     sequences = layout.num_blocks // layout.peak_blocks(context)
-    return {
-        "KV cache": f"{format_size(layout.num_blocks * resolved.block_bytes)} a rank, {tokens:,} tokens a replica",
-        "Capacity": f"{sequences:,} sequences of {context:,} tokens a replica, "
-        f"on {pool.min_replicas} to {pool.max_replicas} replicas",
-    }
+    rows = {"KV cache": f"{format_size(layout.num_blocks * resolved.block_bytes)} a rank, {tokens:,} tokens a replica"}
+    if layout.num_slots:
+        size = format_size(layout.num_slots * resolved.slot_bytes)
+        rows["State cache"] = f"{size} a rank, {layout.num_slots:,} slots for sequences and snapshots"
+        sequences = min(sequences, layout.most_running)
+    replicas = f"{pool.min_replicas} to {pool.max_replicas} replicas"
+    return rows | {"Capacity": f"{sequences:,} sequences of {context:,} tokens a replica, on {replicas}"}

@@ -17,6 +17,7 @@ from kvferry.engine.models.spec import ModelSpec
 LAYER_TYPES = ("full_attention", "sliding_attention")
 HYBRID_LAYER_TYPES = ("full_attention", "linear_attention")
 GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how the names of such architectures end
+MODELOPT = "hf_quant_config.json"  # where NVIDIA's checkpoints may say that they are quantized
 QUANTIZED = "so it is quantized. Use its bfloat16, float16 or float32 original"
 # Keys that change the result in any family, with what follows if one is set.
 UNSUPPORTED = {
@@ -34,7 +35,7 @@ HARMLESS = {
     *("original_max_position_embeddings", "gradient_checkpointing", "task_specific_params", "cache_implementation"),
     *("n_ctx", "prefix", "activation_dropout", "is_llama_config", "transformers.js_config", "unsloth_version"),
     *("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "mamba_ssm_dtype"),
-    *("full_attention_interval", "initial_context_length", "tie_word_embeddings"),
+    *("full_attention_interval", "ignore_keys_at_rope_validation", "initial_context_length", "tie_word_embeddings"),
 }
 # Some configs repeat some keys under a name that nothing reads.
 REPEATS = {
@@ -59,6 +60,8 @@ def read_config(source: ModelSource, overrides: Mapping[str, Any] | None = None)
         )
     raw = overridden(read_json(folder / "config.json"), overrides or {})
     _check_keys(model, raw)
+    if method := (source.settings(MODELOPT).get("quantization") or {}).get("quant_algo"):
+        raise ConfigError(f"'{model}' has {method} in its {MODELOPT}, {QUANTIZED}.")
     try:
         with tempfile.TemporaryDirectory() as copy:  # as keywords, overrides would miss the reading of older keys
             Path(copy, "config.json").write_text(json.dumps(raw))

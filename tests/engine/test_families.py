@@ -7,7 +7,20 @@ import torch
 from kvferry.engine import LLM, ConfigError
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.settings import EngineSettings
-from support.models import TINY, expected_logprobs, greedy, judge, largest_error, random_model, random_prompt, tiny
+from support.fixtures import without_self_test  # noqa: F401
+from support.models import (
+    FAMILIES,
+    HYBRIDS,
+    LATER,
+    TINY,
+    expected_logprobs,
+    greedy,
+    judge,
+    largest_error,
+    random_model,
+    random_prompt,
+    tiny,
+)
 
 TOLERANCE = 1e-3
 PROMPTS = [random_prompt(40, seed) for seed in range(4)]
@@ -20,7 +33,13 @@ def load(folder, **settings):
 def cramped(name, **settings):
     """Room for one long sequence, or for a few prompts: they have to swap as they grow."""
     groups = len(ResolvedConfig.of(str(tiny(name)), EngineSettings()).groups.specs)
+    # The later families also take their prompts in chunks.
+    settings |= {"max_num_batched_tokens": 24} if name in LATER else {}
     return load(tiny(name), kv_cache_size=None, num_kv_blocks=7 * groups, max_model_len=100, **settings)
+
+
+def quick_only(names, quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 def check_cold_cached_and_swapped(llm, model):
@@ -33,15 +52,15 @@ def check_cold_cached_and_swapped(llm, model):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", quick_only(FAMILIES, (*TINY, "gpt-oss", "qwen3.5")))
+@pytest.mark.usefixtures("without_self_test")
 def test_matches_transformers_cold_cached_and_swapped(name, backend):
     with cramped(name, attention_backend=backend) as llm:
         check_cold_cached_and_swapped(llm, judge(tiny(name)))
+        assert (llm.counters.swapped_states > 0) == (name in HYBRIDS)
 
 
-@pytest.mark.parametrize(
-    "name", [name if name in ("gemma2", "gpt2") else pytest.param(name, marks=pytest.mark.slow) for name in TINY]
-)
+@pytest.mark.parametrize("name", quick_only(FAMILIES, ("gemma2", "gpt2")))
 def test_matches_transformers_on_two_ranks(name):
     with cramped(name, tensor_parallel_size=2) as llm:
         check_cold_cached_and_swapped(llm, judge(tiny(name)))
@@ -57,6 +76,11 @@ def test_matches_transformers_on_two_ranks(name):
         ("gemma3", {"sliding_window": 1024}),
         ("mistral", {"sliding_window": None}),
         ("qwen2", {"sliding_window": 1024}),
+        ("smollm3", {"no_rope_layers": [1, 1], "layer_types": ["full_attention", "sliding_attention"]}),
+        ("granite", {"rms_norm_eps": 0.05 * 0.22**2}),
+        ("qwen3-moe", {"norm_topk_prob": True}),
+        ("gpt-oss", {"swiglu_limit": 100.0}),
+        ("qwen3.5", {"partial_rotary_factor": 1.0}),
         *[
             (f"llama-{kind}", {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}})
             for kind in ("linear", "llama3", "yarn")

@@ -1,0 +1,31 @@
+# gpt-oss-20b on one 80 GB GPU a replica, or on several smaller ones.
+# openai/gpt-oss-20b holds MXFP4 weights, which kvferry refuses. This copy has them in bfloat16.
+http_options: {host: 127.0.0.1, port: 8000}
+grpc_options: {port: 9000, grpc_servicer_functions: [kvferry.deployments.grpc.service.add_to_server]}
+
+# Serve's fast path: without it a streamed token costs several times the CPU.
+controller_options:
+  runtime_env:
+    env_vars: &fast
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"  # or HAProxy misses hang-ups
+
+applications:
+  - name: llm
+    import_path: kvferry.deployments.app:build
+    runtime_env: {env_vars: *fast}
+    args:
+      model: lmsys/gpt-oss-20b-bf16
+      served_model_name: gpt-oss-20b
+      engine:
+        dtype: bfloat16
+        max_model_len: 65536
+      pools:
+        gpu:
+          device: cuda
+          tensor_parallel_size: auto  # the fewest GPUs that hold 39 GiB of weights and a useful cache
+          min_replicas: 1
+          max_replicas: 4
+          target_queue_depth: 4  # waiting requests for each replica
