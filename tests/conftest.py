@@ -31,3 +31,9 @@ def untouched_logger():
     logger = logging.getLogger("kvferry")
     logger.handlers, logger.propagate = [], True
     logger.setLevel(logging.NOTSET)
+
+
+@pytest.fixture
+def without_self_test(monkeypatch):
+    """Each new set of features would start a child process. The conformance tests run the same checks."""
+    monkeypatch.setattr("kvferry.kernels.selection.failure_of", lambda *_, **__: None)

@@ -7,7 +7,6 @@ import torch
 from kvferry.engine import LLM, ConfigError
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.settings import EngineSettings
-from support.fixtures import without_self_test  # noqa: F401
 from support.models import (
     FAMILIES,
     HYBRIDS,

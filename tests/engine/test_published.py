@@ -19,7 +19,6 @@ from kvferry.engine import ConfigError
 from kvferry.engine.loading.identity import encode_spec, model_identity
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.settings import EngineSettings
-from support.fixtures import without_self_test  # noqa: F401
 from support.hub import local_hub
 from support.models import (
     FAMILIES,
