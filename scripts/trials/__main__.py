@@ -3,10 +3,24 @@
 import argparse
 
 from peers.hardware import describe_hardware
-from trials import agent, api, bandwidth, load, manager_load, perplexity, ranks, replies, speculation, start, transfers
+from trials import (
+    agent,
+    api,
+    bandwidth,
+    fidelity,
+    load,
+    manager_load,
+    perplexity,
+    ranks,
+    replies,
+    speculation,
+    start,
+    transfers,
+)
 
 TRIALS = {
     "perplexity": perplexity.compare,
+    "fidelity": fidelity.compare,
     "speculation": speculation.compare,
     "bandwidth": bandwidth.compare,
     "bandwidth-experts-hybrid": bandwidth.compare_experts_and_hybrid,
