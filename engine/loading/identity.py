@@ -79,7 +79,7 @@ def _is_plain(spec: ModelSpec, attention: AttentionSpec, mlp: MlpSpec) -> bool:
     """Whether the labels say all of it: attention and an MLP that are alike in every layer, and nothing more."""
     mixers = {replace(each, window=attention.window, rotary=attention.rotary) for each in spec.attention}
     alike = mixers == {attention} and {layer.feed_forward for layer in spec.layers} == {mlp}
-    return alike and not spec.features and spec.residual_scale == 1
+    return alike and not spec.features
 
 
 def _by_fields(value: Any) -> object:

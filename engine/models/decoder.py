@@ -45,13 +45,9 @@ class Decoder:
             torch.eye(shard.ranks, dtype=dtype)[shard.rank, :, None].to(backend.device) if shard.even else None
         )
         # Rounded to the weights' type, as it was in training.
-        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype)) / spec.residual_scale
+        self._embedding_scale = float(torch.tensor(spec.embedding_scale, dtype=dtype))
         self._reads_embeddings = any(part.reads_embeddings for layer in spec.layers for part in layer)
         self._embeddings: list[Tensor] = []  # during a pass
-
-        def residual_norm(norm: Norm | None) -> Norm | None:
-            """The residual stream is kept divided by `residual_scale`, which saves scaling each part's result."""
-            return norm and replace(norm, eps=norm.eps / spec.residual_scale**2)
 
         @cache
         def rotary_table(rotary: Rotary, head_dim: int) -> Tensor:
@@ -66,10 +62,10 @@ class Decoder:
                 built = part.build(
                     PartContext(backend, shard, own, spec.norm_eps, store, place, rotary_table, lambda: embeddings[0])
                 )
-                self._sublayers.append(
-                    Sublayer(built, residual_norm(own.norms.get("norm")), own.norms.get("post_norm"))
-                )
-        self._norms = [*(sublayer.norm for sublayer in self._sublayers), residual_norm(weights.norms.get("final_norm"))]
+                if spec.residual_scale != 1:
+                    built = _scaled(built, backend, spec.residual_scale)
+                self._sublayers.append(Sublayer(built, own.norms.get("norm"), own.norms.get("post_norm")))
+        self._norms = [*(sublayer.norm for sublayer in self._sublayers), weights.norms.get("final_norm")]
 
     def forward(self, batch: Batch) -> Tensor:
         """The last hidden state of each row. Writes the rows' keys, values and recurrent state to the stores."""
@@ -139,3 +135,7 @@ class Decoder:
 
     def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self.backend.norm(x, norm) if norm else x
+
+
+def _scaled(part: Part, backend: Backend, factor: float) -> Part:
+    return lambda x, batch, add_to: backend.multiply(part(x, batch, None), factor, add_to=add_to)

@@ -56,7 +56,7 @@ class ModelSpec:
     def features(self) -> set[str]:
         """Those of the registry's `FEATURES` that it needs of a back end."""
         in_parts = {feature for layer in self.layers for part in layer for feature in part.features}
-        return in_parts | ({"multiply"} if self.logit_scale != 1 else set())
+        return in_parts if self.residual_scale == self.logit_scale == 1 else in_parts | {"multiply"}
 
     @property
     def delta_nets(self) -> list[DeltaNetSpec]:

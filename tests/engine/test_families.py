@@ -76,7 +76,7 @@ def test_matches_transformers_on_two_ranks(name):
         ("mistral", {"sliding_window": None}),
         ("qwen2", {"sliding_window": 1024}),
         ("smollm3", {"no_rope_layers": [1, 1], "layer_types": ["full_attention", "sliding_attention"]}),
-        ("granite", {"rms_norm_eps": 0.05 * 0.22**2}),
+        ("granite", {"residual_multiplier": 0.25}),
         ("qwen3-moe", {"norm_topk_prob": True}),
         ("gpt-oss", {"swiglu_limit": 100.0}),
         ("qwen3.5", {"partial_rotary_factor": 1.0}),

@@ -192,7 +192,20 @@ def test_what_cannot_run_is_refused_from_the_config_alone(name, settings, messag
 def test_the_later_families_keep_their_identities():
     """These name folders of the disk tier. Renaming a spec's field, or changing its default, would lose them."""
     texts = {name: encode_spec(resolved(tiny(name)).spec) for name in LATER}
-    assert {name: hashlib.sha256(text.encode()).hexdigest()[:12] for name, text in texts.items()} == {}
+    assert {name: hashlib.sha256(text.encode()).hexdigest()[:12] for name, text in texts.items()} == {
+        "phi3": "730d73a9feb0",
+        "smollm3": "dde4cfa0974b",
+        "granite": "ba29e8c235f8",
+        "granitemoe": "043aa3ce3767",
+        "mixtral": "1dce559ea50f",
+        "qwen3-moe": "dd2e140cab47",
+        "gpt-oss": "737d309cbc43",
+        "gemma4": "863b60d3588d",
+        "gemma4-moe": "18b4c7020204",
+        "qwen3.5": "2722354683e4",
+        "qwen3.5-moe": "e47892eca96b",
+        "qwen3-next": "4e97e1146e01",
+    }
 
 
 def variants(value):
@@ -232,7 +245,7 @@ def test_a_wrapped_config_takes_overrides_and_gives_the_text_model_its_end_token
     ("name", "phrases"),
     [
         ("Qwen--Qwen3-VL-8B-Instruct", ["8.19 billion parameters, 36 layers", "144KiB"]),
-        ("Qwen--Qwen3.5-27B", ["26.9 billion parameters, 64 layers (48 recurrent)", "64KiB", "150MiB for each"]),
+        ("Qwen--Qwen3.5-27B", ["26.9 billion parameters, 64 layers (48 recurrent)", "64KiB", "149.7MiB for each"]),
         ("Qwen--Qwen3.5-35B-A3B", ["34.7 billion parameters (3.45 billion active)", "20KiB", "slots"]),
         ("google--gemma-4-26B-A4B", ["25.2 billion parameters (3.84 billion active)", "window of 1,024"]),
         ("mistralai--Mixtral-8x7B-v0.1", ["46.7 billion parameters (12.9 billion active)", "128KiB"]),

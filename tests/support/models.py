@@ -68,7 +68,6 @@ GRANITE = {
     "attention_multiplier": 0.15,
     "logits_scaling": 1.5,
 }
-GRANITE["rms_norm_eps"] = 0.05  # large enough to show, as the residual stream is rescaled
 TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 HYBRID = LLAMA | {
     "num_hidden_layers": 3,

@@ -32,7 +32,7 @@ def granitemoe(config: Any) -> ModelSpec:
 
 
 def _granite(config: Any, feed_forward: PartSpec) -> ModelSpec:
-    for key in ("attention_multiplier", "residual_multiplier", "logits_scaling"):
+    for key in ("attention_multiplier", "logits_scaling"):
         if not getattr(config, key) > 0:
             raise ConfigError(f"{key} is {getattr(config, key)}, and must be positive. Correct config.json.")
     mixer = biased_attention(config, scale=float(config.attention_multiplier))
