@@ -43,7 +43,9 @@ def quick_only(names, quick):
 
 def check_cold_cached_and_swapped(llm, model):
     cold, cached = (llm.generate(PROMPTS[0], greedy(12), use_tqdm=False)[0] for _ in range(2))
-    assert (cold.num_cached_tokens, cached.num_cached_tokens) == (0, 32)
+    # A hybrid's hit ends at a snapshot, which is taken some way before the prompt's end.
+    hit = 16 if "linear_attention" in (getattr(model.config, "layer_types", None) or ()) else 32
+    assert (cold.num_cached_tokens, cached.num_cached_tokens) == (0, hit)
     # Short prompts that grow: windowed layers give blocks back, so long ones would never run out.
     crowd = llm.generate([random_prompt(9 + seed, seed) for seed in range(8)], greedy(40), use_tqdm=False)
     assert llm.counters.swapped_out_blocks > 0 and llm.counters.swapped_in_blocks > 0
