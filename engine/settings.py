@@ -131,6 +131,9 @@ class EngineSettings(Settings):
     `xla-cpu` runs the Neuron back end on XLA's CPU device."""
     enforce_eager: bool = False
     """Call each operation from Python, not a recorded step, and overlap no steps. For debugging."""
+    batch_invariant: bool = False
+    """Demand a request's logits to be the same bits in any batch. A GPU then uses kernels whose sums have a fixed
+    order. The CPU fast path always does, and other back ends are refused."""
     speculative_tokens: int = Field(default=0, ge=0, le=MOST_DRAFTS)
     """Most draft tokens of a sequence in a step, found by looking its last ones up in its own text. Try 8."""
     speculative_config: Annotated[SpeculativeConfig, BeforeValidator(read_object)] | None = None

@@ -185,7 +185,7 @@ def check_token_masks(trial: Trial) -> None:
     expect_close(masked.cpu().exp(), logits.exp() * allowed[:, :45], 1e-6)
 
 
-def _two_layers(trial: Trial, embedding_scale: float) -> tuple[Forward, Forward]:
+def two_layers(trial: Trial, embedding_scale: float) -> tuple[Forward, Forward]:
     """Ours and the reference's, with the same weights and cache."""
     case = trial.case
     width = case.heads * case.head_dim
@@ -208,10 +208,10 @@ def _two_layers(trial: Trial, embedding_scale: float) -> tuple[Forward, Forward]
 
 
 def check_compile(trial: Trial) -> None:
-    forward, _ = _two_layers(trial, embedding_scale=8.0)
+    forward, _ = two_layers(trial, embedding_scale=8.0)
     compiled = trial.backend.compile(forward, max_rows=32)
     if compiled is forward:  # it would agree with itself
-        compiled, forward = _two_layers(trial, embedding_scale=1.0)
+        compiled, forward = two_layers(trial, embedding_scale=1.0)
     for spans in ([(0, 30), (20, 2)], [(70, 1)]):
         batch = trial.batch(spans)
         trial.expect(compiled(batch), forward(batch).cpu(), trial.backend.new_store(trial.shape, 1).arithmetic)
@@ -219,7 +219,7 @@ def check_compile(trial: Trial) -> None:
 
 def check_capture(trial: Trial) -> None:
     """Replays with other lengths, tables and tokens than were captured, and with rows of padding."""
-    backend, forward = trial.backend, _two_layers(trial, embedding_scale=1.0)[0]
+    backend, forward = trial.backend, two_layers(trial, embedding_scale=1.0)[0]
     assert isinstance(backend, QueuedBackend)
     captured = backend.capture(forward, Bounds(2, 4, BLOCKS))
     for spans in ([(3, 1), (150, 1), (16, 1), (40, 1)], [(70, 1), (0, 1), (33, 1)], [(90, 1)], [(5, 3)]):

@@ -62,6 +62,7 @@ class Needs:
     features: tuple[str, ...] = ()  # of `FEATURES`
     state: tuple[int, int, int, int, int] = (2, 4, 32, 48, 4)  # a `StateShape` without its layers
     other_heads: tuple[tuple[int, int, int], ...] = ()  # (heads, kv_heads, head_dim) of its other KV stores
+    batch_invariant: bool = False  # a row's result must be the same bits in any batch
 
     @property
     def each_shape(self) -> list["Needs"]:
@@ -82,6 +83,11 @@ class Option:
     checks: tuple[str, ...]
     packages: tuple[str, ...] = ()
     oldest: tuple[int, int] = (0, 0)  # compute capability
+    feature: str | None = None  # it is only for the models that have this
+    requires: tuple[str, ...] = ()  # earlier options. Those that the model has no use for don't count.
+
+    def serves(self, needs: Needs) -> bool:
+        return needs.batch_invariant if self == INVARIANT else self.feature in (None, *needs.features)
 
 
 @dataclass(frozen=True)
@@ -104,6 +110,7 @@ class Candidate:
     soft_cap: bool = True
     on_request: bool = False  # `auto` never takes it
     features: tuple[str, ...] = ()  # of `FEATURES`
+    invariant: bool = False  # it is batch-invariant always, or with the option `INVARIANT`
 
     def misfit(self, needs: Needs, gpu: Gpu | None) -> str | None:
         """Why it can't serve this model on this hardware, whatever is installed."""
@@ -121,6 +128,8 @@ class Candidate:
             return "it has no bfloat16 KV cache on this processor; set kv_cache_dtype to float16, float32 or u8"
         if lack := self.lack(needs.features):
             return lack
+        if needs.batch_invariant and not self.invariant:
+            return "it isn't batch-invariant, which batch_invariant asks for"
         if sizes := [each.head_dim for each in needs.each_shape if each.head_dim not in self.head_dims]:
             return f"it has no kernel for heads of size {sizes[0]}"
         if not self.soft_cap and any(capped for _, capped in needs.masks):
@@ -150,16 +159,34 @@ class Candidate:
         return [option for option in fitting if all(map(installed, option.packages))]
 
 
+_CUDA_CHECK = "kvferry.kernels.cuda.checks:check_"
+_ATTENTION_CHECKS = ("prefill", "prefix_prefill", "decode", "capture")
+
 FUSED = Option("fused", ("rotate_and_cache", "linear", "activations", "norm", "draw"), ("triton",), (8, 0))
-GRAPHS = Option("graphs", ("capture",))
+FUSED_EXPERTS = replace(FUSED, name="fused_experts", checks=("experts", f"{_CUDA_CHECK}routes"), feature="experts")
+FUSED_DELTA_NET = replace(FUSED, name="fused_delta_net", checks=("delta_net",), feature="delta_net")
+FUSED_RESIDUAL = replace(FUSED, name="fused_residual", checks=(f"{_CUDA_CHECK}residual",))
+FUSED_TOP_P = replace(FUSED, name="fused_top_p", checks=("draw", f"{_CUDA_CHECK}top_p"))
+_FUSIONS = (FUSED, FUSED_EXPERTS, FUSED_DELTA_NET, FUSED_RESIDUAL, FUSED_TOP_P)
+WORK_LISTS = Option("work_lists", (*_ATTENTION_CHECKS, f"{_CUDA_CHECK}work_lists"))
+# The plain experts and delta net read the batch on the host, so no graph can hold them.
+GRAPHS = Option("graphs", ("capture",), requires=(FUSED_EXPERTS.name, FUSED_DELTA_NET.name))
+HEAD_GRAPHS = Option("head_graphs", (f"{_CUDA_CHECK}head_graphs",))
+MIXED_GRAPHS = Option("mixed_graphs", (f"{_CUDA_CHECK}mixed_graphs",), requires=(GRAPHS.name, WORK_LISTS.name))
+INVARIANT = Option(
+    "batch_invariant",
+    (*_ATTENTION_CHECKS, "linear", "activations", *MIXED_GRAPHS.checks, f"{_CUDA_CHECK}invariance"),
+    requires=tuple(option.name for option in _FUSIONS),
+)
 
 _CUDA_EXTRA = f"{PIP_INSTALL} '.[cuda]'"
 _ALL = tuple(FEATURES)
 _STATIC = tuple(feature for feature in FEATURES if feature != "delta_net")
-_PLAIN = Candidate("reference", "cuda", "kvferry.kernels.cuda.backend:with_reference", options=(FUSED,), features=_ALL)
+_PLAIN = Candidate("reference", "cuda", "kvferry.kernels.cuda.backend:with_reference", options=_FUSIONS, features=_ALL)
 _LIBRARY = replace(
     _PLAIN,
-    options=(FUSED, GRAPHS),
+    # Each is tested with those before it on, so one that fails can't take an earlier one with it.
+    options=(FUSED, FUSED_EXPERTS, FUSED_DELTA_NET, GRAPHS, FUSED_RESIDUAL, FUSED_TOP_P, HEAD_GRAPHS),
     dtypes=HALVES,
     converts_kv=False,
     head_dims=range(8, 257, 8),
@@ -202,9 +229,10 @@ BUILT_IN = (
         opener="kvferry.kernels.cuda.attention.triton:TritonAttention.open_backend",
         packages=("triton",),
         install=_CUDA_EXTRA,
-        options=(FUSED, GRAPHS),
+        options=(*_LIBRARY.options, WORK_LISTS, MIXED_GRAPHS, INVARIANT),
         oldest=(8, 0),
-        head_dims=range(1, 257),
+        head_dims=range(1, 513),
+        invariant=True,
     ),
     replace(
         _LIBRARY,
@@ -212,7 +240,7 @@ BUILT_IN = (
         opener="kvferry.kernels.cuda.attention.xformers:XformersAttention.open_backend",
         packages=("xformers",),
         install=_CUDA_EXTRA,
-        options=(FUSED,),
+        options=_PLAIN.options,
         newest=(9, 0),
         dtypes=_PLAIN.dtypes,
         converts_kv=True,
@@ -255,6 +283,7 @@ BUILT_IN = (
         packages=("llvmlite",),
         install=f"{PIP_INSTALL} llvmlite",
         machines=("x86_64", "amd64", "aarch64", "arm64"),
+        invariant=True,
         features=_ALL,
     ),
     Candidate("reference", "cpu", "kvferry.kernels.reference.backend:open_backend", features=_ALL),

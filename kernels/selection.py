@@ -1,10 +1,11 @@
 """Picks the best back end that fits the model, is installed, and passes its self-test."""
 
 import logging
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kvferry.kernels import registry
-from kvferry.kernels.registry import OPERATIONS, Candidate, Gpu, Needs, devices_of
+from kvferry.kernels.registry import INVARIANT, OPERATIONS, Candidate, Gpu, Needs, Option, devices_of
 from kvferry.kernels.selftest.process import SelfTest
 from kvferry.kernels.selftest.verdicts import failure_of
 
@@ -52,15 +53,42 @@ def choose(device: str, name: str, needs: Needs, gpu: Gpu | None = None, gpu_ind
     raise NoBackend(f"No back end works on device '{device}'. {_listed(passed_over)} Run `kvferry doctor`.")
 
 
+def option_failures(test: SelfTest, failure_of: Callable[[SelfTest], object]) -> dict[str, str | None]:
+    """Why each speed-up that fits the model and the GPU must stay off, or None if it works.
+
+    A child takes seconds to start, so one tests them all. Only after a failure does each get its own.
+    """
+    wanted = {option.name for option in test.candidate.options if option.serves(test.needs)}
+    fitting = [option for option in test.candidate.options_for(test.gpu) if option.name in wanted]
+
+    def lacks(option: Option, working: list[Option]) -> list[str]:
+        on = {each.name for each in working}
+        return [name for name in option.requires if name in wanted and name not in on]
+
+    def run(tested: list[Option], working: list[Option]) -> str | None:
+        checks = dict.fromkeys([*(check for option in tested for check in option.checks), *test.needs.features])
+        failure = failure_of(test._replace(checks=tuple(checks), options=tuple(each.name for each in working)))
+        return f"failed its self-test: {failure}" if failure else None
+
+    if len(fitting) > 1 and not any(lacks(option, fitting) for option in fitting) and not run(fitting, fitting):
+        return {option.name: None for option in fitting}
+    failures: dict[str, str | None] = {}
+    working: list[Option] = []
+    for option in fitting:
+        missing = lacks(option, working)
+        failures[option.name] = f"needs '{missing[0]}', which is off" if missing else run([option], [*working, option])
+        working += [] if failures[option.name] else [option]
+    return failures
+
+
 def _working_options(test: SelfTest) -> tuple[str, ...]:
-    working: tuple[str, ...] = ()
-    for option in test.candidate.options_for(test.gpu):
-        checks = (*option.checks, *test.needs.features)
-        if failure := failure_of(test._replace(checks=checks, options=(*working, option.name))):
-            logger.warning("The speed-up '%s' failed its self-test: %s. Going on without it.", option.name, failure)
-        else:
-            working += (option.name,)
-    return working
+    failures = option_failures(test, failure_of)
+    if failure := failures.get(INVARIANT.name):
+        raise NoBackend(f"batch_invariant {failure}. Turn it off, or run `kvferry doctor`.")
+    for name, failure in failures.items():
+        if failure:
+            logger.warning("The speed-up '%s' %s. Going on without it.", name, failure)
+    return tuple(name for name, failure in failures.items() if not failure)
 
 
 def _announce(choice: Choice, gpu: Gpu | None, passed_over: dict[str, str]) -> None:

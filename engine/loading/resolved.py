@@ -116,6 +116,7 @@ class ResolvedConfig:
         )
         needs = Needs(*first, block_size, _name(self.dtype), _name(self.kv_dtype))
         needs = replace(needs, features=tuple(sorted(self.spec.features)), other_heads=tuple(others))
+        needs = replace(needs, batch_invariant=self.settings.batch_invariant)
         if state := self.state_shape(shard):
             needs = replace(needs, state=astuple(state)[1:])
         masks = {(bool(each.window), bool(each.soft_cap)) for each in attention}

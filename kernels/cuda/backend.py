@@ -1,30 +1,48 @@
 """The kernel contract on a GPU: cuBLAS for the matrices, and around them fused kernels or the reference's."""
 
-import contextlib
-import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import functional
 
-from kvferry.kernels.contract import AttentionKernel, Forward, KVStore, Matrix, MemoryUse, Placement, QueuedBackend
-from kvferry.kernels.cuda.draw import DrawBatch, queue_draws, sample_unfused
-from kvferry.kernels.cuda.graphs import DecodeGraphs
+from kvferry.kernels import registry
+from kvferry.kernels.contract import (
+    AttentionKernel,
+    Forward,
+    Head,
+    KVStore,
+    Matrix,
+    MatrixStack,
+    MemoryUse,
+    Placement,
+    QueuedBackend,
+    StateStore,
+)
+from kvferry.kernels.cuda.draw import DrawBatch, greedy_draws, sample_unfused, sorted_draws
+from kvferry.kernels.cuda.graphs import DecodeGraphs, HeadGraphs, MixedGraphs, StepGraphs, buckets, mixed_buckets
+from kvferry.kernels.cuda.matrices import CudaMatrix, CudaStack
+from kvferry.kernels.cuda.speedups import SpeedUps, kernels
 from kvferry.kernels.cuda.staging import Staged, Stager
-from kvferry.kernels.cuda.store import CudaStore
+from kvferry.kernels.cuda.store import CudaStateStore, CudaStore
 from kvferry.kernels.cuda.streams import Streams
-from kvferry.kernels.operands import Activation, AttentionLayer, Batch, Bounds, Draw, KVShape, Norm
-from kvferry.kernels.reference.backend import DenseMatrix, ReferenceAttention, ReferenceBackend, activate
-from kvferry.kernels.registry import FUSED, GRAPHS
-from kvferry.kernels.selftest.process import one_line
-
-if TYPE_CHECKING:
-    from kvferry.kernels.cuda.fused.launch import Fused
-
-logger = logging.getLogger(__name__)
+from kvferry.kernels.operands import (
+    Activation,
+    AttentionLayer,
+    Batch,
+    Bounds,
+    DeltaLayer,
+    Draw,
+    Draws,
+    KVShape,
+    Norm,
+    Routing,
+    StateShape,
+)
+from kvferry.kernels.reference.backend import ReferenceAttention, ReferenceBackend, activate
+from kvferry.kernels.registry import FUSED, INVARIANT, Option
 
 
 class PagedAttention(AttentionKernel):
@@ -32,6 +50,7 @@ class PagedAttention(AttentionKernel):
 
     def __init__(self, stager: Stager) -> None:
         self._stager, self.streams = stager, stager.streams
+        self.speedups = SpeedUps()  # the back end replaces them with its own
 
     @classmethod
     def open_backend(cls, placement: Placement) -> "CudaBackend":
@@ -53,41 +72,66 @@ class PagedAttention(AttentionKernel):
         """The graph that was recorded with `fixed` is about to run `step`."""
 
 
-class CudaMatrix(DenseMatrix):
-    biased = False
-
-    def fill_bias(self, first: int, values: Tensor, part: int = 0) -> None:
-        super().fill_bias(first, values, part)
-        self.biased = True
-
-
 class CudaBackend(QueuedBackend, ReferenceBackend):
+    """Each speed-up is tried first, and the plain way follows it."""
+
     def __init__(
         self, placement: Placement, attention: Callable[[Stager], AttentionKernel], streams: Streams | None = None
     ) -> None:
         self.streams = streams or Streams(torch.device("cuda", placement.group.gpu))
         super().__init__(str(self.streams.device), placement.group)
-        self._staged = Stager(self.streams)
+        self._speedups = SpeedUps(placement.options, placement.strict)
+        self.options, self._or_without = self._speedups.names, self._speedups.or_without
+        self._staged, self._ranks = Stager(self.streams), placement.group.size
         self.attention = attention(self._staged)
-        self.options, self._strict = set(placement.options), placement.strict
-        self._fused: Fused | None = None
-        if FUSED.name in self.options:
-            with self._or_without(FUSED.name):
-                from kvferry.kernels.cuda.fused import launch  # loads Triton
-
-                self._fused = launch.Fused()
+        if isinstance(self.attention, PagedAttention):
+            self.attention.speedups = self._speedups
+        self._dtype: torch.dtype | None = None  # of the activations
+        self._max_rows = 0
 
     def new_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> Matrix:
+        self._dtype = self._dtype or dtype
         return CudaMatrix(outputs, inputs, dtype, gated, self.device)
+
+    def new_matrix_stack(
+        self, count: int, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False, bits: int | None = None
+    ) -> MatrixStack:
+        assert bits is None, "the platform refuses quantization"
+        return CudaStack(count, outputs, inputs, dtype, gated, self.device)
 
     def new_store(self, shape: KVShape, num_blocks: int) -> KVStore:
         return CudaStore(shape, num_blocks, self.streams)
 
+    def new_state_store(self, shape: StateShape, num_slots: int) -> StateStore:
+        return CudaStateStore(shape, num_slots, self.streams)
+
     def norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
-        if self._fused:
-            with self._or_without(FUSED.name):
-                return self._fused.norm(x, norm, add_to)
+        if FUSED in self._speedups:
+            with self._or_without(FUSED):
+                return kernels().norm(x, norm, add_to)
         return super().norm(x, norm, add_to)
+
+    def norm_add_norm(self, x: Tensor, norm: Norm, add_to: Tensor, next_norm: Norm) -> Tensor:
+        if registry.FUSED_RESIDUAL in self._speedups:
+            with self._or_without(registry.FUSED_RESIDUAL):
+                return kernels().add_and_norm(x, norm, add_to, next_norm)
+        return super().norm_add_norm(x, norm, add_to, next_norm)
+
+    def all_reduce_norm(self, x: Tensor, add_to: Tensor, next_norm: Norm) -> Tensor:
+        x = self.all_reduce(x)
+        if registry.FUSED_RESIDUAL in self._speedups:
+            with self._or_without(registry.FUSED_RESIDUAL):
+                return kernels().add_and_norm(x, None, add_to, next_norm)
+        return self.norm(add_to.add_(x), next_norm)
+
+    def all_reduce(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
+        if self._ranks <= 2 or INVARIANT not in self._speedups:
+            return super().all_reduce(x, add_to)
+        # NCCL's order of summing depends on the tensor's size. With two ranks there is only one order.
+        parts = x.new_empty(self._ranks * len(x), *x.shape[1:])
+        distributed.all_gather_into_tensor(parts, x.contiguous())
+        total = reduce(torch.add, parts.chunk(self._ranks))
+        return total if add_to is None else add_to.add_(total)
 
     def linear(
         self,
@@ -99,6 +143,8 @@ class CudaBackend(QueuedBackend, ReferenceBackend):
         add_to: Tensor | None = None,
     ) -> Tensor:
         assert isinstance(matrix, CudaMatrix)
+        if INVARIANT in self._speedups:
+            return kernels().invariant_linear(x, matrix, activation, soft_cap, add_to)
         bare = not (activation or soft_cap or matrix.gated)
         if bare and add_to is not None and not matrix.biased:
             return add_to.addmm_(x, matrix.weight.T)
@@ -107,27 +153,71 @@ class CudaBackend(QueuedBackend, ReferenceBackend):
             y = self._activate(y, matrix.gated, activation, soft_cap)
         return y if add_to is None else add_to.add_(y)
 
+    def multiply(self, x: Tensor, by: Tensor | float, *, sigmoid: bool = False, add_to: Tensor | None = None) -> Tensor:
+        if FUSED in self._speedups:
+            with self._or_without(FUSED):
+                return kernels().multiply(x, by, sigmoid, add_to)
+        return super().multiply(x, by, sigmoid=sigmoid, add_to=add_to)
+
     def rotate_and_cache(self, qkv: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
         assert isinstance(store, CudaStore)
-        if self._fused:
-            with self._or_without(FUSED.name):
-                return self._fused.rotate_and_cache(qkv, store, layer, self._staged(batch))
+        if FUSED in self._speedups:
+            with self._or_without(FUSED):
+                return kernels().rotate_and_cache(qkv, store, layer, self._staged(batch))
         return super().rotate_and_cache(qkv, store, layer, batch)
 
+    def experts(
+        self,
+        x: Tensor,
+        scores: Tensor,
+        up: MatrixStack,
+        down: MatrixStack,
+        routing: Routing,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        assert isinstance(up, CudaStack) and isinstance(down, CudaStack)
+        if registry.FUSED_EXPERTS in self._speedups:
+            with self._or_without(registry.FUSED_EXPERTS):
+                return kernels().experts(x, scores, up, down, routing, add_to, INVARIANT in self._speedups)
+        if self._staged.current:
+            self._staged.current.refuse_graph("the plain experts")
+        return super().experts(x, scores, up, down, routing, add_to)
+
+    def delta_net(self, projected: Tensor, states: StateStore, layer: DeltaLayer, batch: Batch) -> Tensor:
+        # Nothing takes over from these kernels: one may have advanced the state before the next fails.
+        if registry.FUSED_DELTA_NET in self._speedups:
+            return kernels().delta_net(projected, states, layer, self._staged(batch))
+        self._staged(batch).refuse_graph("the plain delta net")
+        return super().delta_net(projected, states, layer, batch)
+
     def queue_draws(self, logits: Tensor, draws: Sequence[Draw], floors: Tensor | None = None) -> Tensor:
-        return queue_draws(self.streams, self._sample, logits, draws, floors)
+        draws = Draws.of(draws)
+        if not draws.temperatures.any():
+            return greedy_draws(self.streams, logits, draws)
+        if registry.FUSED_TOP_P in self._speedups:
+            with self._or_without(registry.FUSED_TOP_P):
+                return kernels().unsorted_draws(self.streams, logits, draws, floors)
+        return sorted_draws(self.streams, self._sample, logits, draws, floors)
+
+    def compile(self, forward: Forward, max_rows: int) -> Forward:
+        self._max_rows = max_rows  # for `capture`, which knows how many sequences there can be
+        return forward
 
     def capture(self, forward: Forward, bounds: Bounds) -> Forward:
-        # A graph pads its batch, so a rank without one would sum tensors of another size than the others.
-        if self._all_ranks_have(GRAPHS.name):
-            with self._or_without(GRAPHS.name):
-                assert isinstance(self.attention, PagedAttention)
-                graphs = DecodeGraphs(forward, bounds, self._staged, self.attention.before_replay)
-                graphs.capture()
-            self._staged.current = None
-            if self._all_ranks_have(GRAPHS.name):
-                return graphs
-        return forward
+        captured = forward
+        if decode := self._graphs(registry.GRAPHS, DecodeGraphs, forward, buckets(bounds.sequences), bounds):
+            captured = partial(decode.run_or, captured)
+        if decode and self._max_rows > 1:
+            sizes = mixed_buckets(self._max_rows)
+            if mixed := self._graphs(registry.MIXED_GRAPHS, MixedGraphs, forward, sizes, bounds):
+                captured = partial(mixed.run_or, captured)
+        return captured
+
+    def compile_head(self, head: Head, width: int, max_rows: int) -> Head:
+        if registry.HEAD_GRAPHS in self._speedups and self._dtype:
+            with self._or_without(registry.HEAD_GRAPHS):
+                return HeadGraphs(head, width, max_rows, self._dtype, self.streams)
+        return head
 
     def enter_thread(self) -> None:
         self.streams.enter_thread()
@@ -154,31 +244,32 @@ class CudaBackend(QueuedBackend, ReferenceBackend):
         return self._staged(batch).slots(group, block_size)
 
     def _activate(self, parts: Tensor, gated: bool, activation: Activation | None, soft_cap: float | None) -> Tensor:
-        if self._fused:
-            with self._or_without(FUSED.name):
-                return self._fused.activate(parts, gated, activation, soft_cap)
+        if FUSED in self._speedups:
+            with self._or_without(FUSED):
+                return kernels().activate(parts, gated, activation, soft_cap)
         return activate(parts, gated, activation, soft_cap)
 
     def _sample(self, logits: Tensor, batch: DrawBatch) -> Tensor:
-        if self._fused:
-            with self._or_without(FUSED.name):
-                return self._fused.sample(logits, batch)
+        if FUSED in self._speedups:
+            with self._or_without(FUSED):
+                return kernels().sample(logits, batch)
         return sample_unfused(logits, batch)
 
-    def _all_ranks_have(self, option: str) -> bool:
-        return not self.all_reduce(self.upload(torch.tensor([int(option not in self.options)]))).item()
+    def _graphs(
+        self, option: Option, kind: type[StepGraphs], forward: Forward, sizes: list[int], bounds: Bounds
+    ) -> StepGraphs | None:
+        # A graph pads its batch, so a rank without one would sum tensors of another size than the others.
+        if not self._all_ranks_have(option):
+            return None
+        with self._or_without(option):
+            assert isinstance(self.attention, PagedAttention)
+            graphs = kind(forward, sizes, bounds, self._staged, self.attention.before_replay)
+            graphs.capture()
+        self._staged.current = None
+        return graphs if self._all_ranks_have(option) else None
 
-    @contextlib.contextmanager
-    def _or_without(self, option: str) -> Iterator[None]:
-        """A kernel that fails to compile or launch has written nothing, so the plain way can take over."""
-        try:
-            yield
-        except Exception as error:
-            if self._strict or (option == FUSED.name and isinstance(error, torch.OutOfMemoryError)):
-                raise
-            self.options.discard(option)
-            self._fused = self._fused if FUSED.name in self.options else None
-            logger.warning("The speed-up '%s' has failed: %s. Going on without it.", option, one_line(repr(error)))
+    def _all_ranks_have(self, option: Option) -> bool:
+        return not self.all_reduce(self.upload(torch.tensor([int(option not in self._speedups)]))).item()
 
 
 def with_reference(placement: Placement) -> CudaBackend:

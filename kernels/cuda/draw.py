@@ -1,21 +1,22 @@
 """Gumbel-max sampling of many rows at once, with nothing read back from the device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from kvferry.kernels.cuda.staging import aligned
 from kvferry.kernels.cuda.streams import Streams
-from kvferry.kernels.operands import Draw
+from kvferry.kernels.operands import Draws
 from kvferry.kernels.reference.draw import gumbel_noise
 
 DRAWS_AT_ONCE = 64  # sorting takes several times the logits' memory
 
 
 class DrawBatch(NamedTuple):
-    """Draws on the device, with top-p worked into the floors. One entry each."""
+    """Draws on the device, without their top_p. One entry each."""
 
     rows: Tensor
     keys: Tensor  # int64
@@ -24,22 +25,30 @@ class DrawBatch(NamedTuple):
     floors: Tensor
 
 
-def queue_draws(
+def greedy_draws(streams: Streams, logits: Tensor, draws: Draws) -> Tensor:
+    winners = logits.argmax(-1)
+    in_order = np.array_equal(draws.rows, np.arange(len(logits)))
+    return winners if in_order else winners[streams.upload(torch.from_numpy(draws.rows))]
+
+
+def sorted_draws(
     streams: Streams,
     sample: Callable[[Tensor, DrawBatch], Tensor],
     logits: Tensor,
-    draws: Sequence[Draw],
+    draws: Draws,
     floors: Tensor | None,
 ) -> Tensor:
-    if not any(draw.temperature for draw in draws):
-        winners, rows = logits.argmax(-1), [draw.row for draw in draws]
-        return winners if rows == list(range(len(logits))) else winners[streams.upload(torch.tensor(rows))]
-    peaks = logits.amax(-1)
-    parts = [slice(start, start + DRAWS_AT_ONCE) for start in range(0, len(draws), DRAWS_AT_ONCE)]
-    batches = (
-        _draw_batch(streams, logits, peaks, draws[part], None if floors is None else floors[part]) for part in parts
-    )
-    return torch.cat([sample(logits, batch) for batch in batches])
+    """top_p becomes a floor, which is found by sorting the row."""
+    peaks, tokens = logits.amax(-1), []
+    for part in (slice(start, start + DRAWS_AT_ONCE) for start in range(0, len(draws), DRAWS_AT_ONCE)):
+        own = draws[part]
+        batch, top_ps = draw_batch(streams, peaks, own, None if floors is None else floors[part])
+        if len(cut := np.flatnonzero((own.temperatures > 0) & (own.top_ps < 1))):
+            some = streams.upload(torch.from_numpy(cut))
+            settings = batch.temperatures[some], batch.floors[some], top_ps[some]
+            batch.floors.index_copy_(0, some, _nucleus_floors(logits[batch.rows[some]], *settings))
+        tokens.append(sample(logits, batch))
+    return torch.cat(tokens)
 
 
 def sample_unfused(logits: Tensor, batch: DrawBatch) -> Tensor:
@@ -50,22 +59,17 @@ def sample_unfused(logits: Tensor, batch: DrawBatch) -> Tensor:
     return torch.where(temperatures > 0, scores, own).argmax(-1)
 
 
-def _draw_batch(
-    streams: Streams, logits: Tensor, peaks: Tensor, draws: Sequence[Draw], floors: Tensor | None
-) -> DrawBatch:
-    def column(numbers: list[int] | list[float], dtype: type[np.generic]) -> Tensor:
-        values = np.array(numbers, dtype)
-        return streams.upload(torch.from_numpy(values.view(np.int64) if dtype is np.uint64 else values))
-
-    rows = column([draw.row for draw in draws], np.int64)
-    temperatures = column([draw.temperature for draw in draws], np.float32)
-    # Given floors are cloned because a slice's address may not be aligned.
-    floors = column([draw.floor for draw in draws], np.float32) if floors is None else floors.clone()
-    if cut := [number for number, draw in enumerate(draws) if draw.temperature and draw.top_p < 1]:
-        some = streams.upload(torch.tensor(cut))
-        top_p = column([draw.top_p for draw in draws], np.float32)[some]
-        floors.index_copy_(0, some, _nucleus_floors(logits[rows[some]], temperatures[some], floors[some], top_p))
-    return DrawBatch(rows, column([draw.key for draw in draws], np.uint64), temperatures, peaks[rows], floors)
+def draw_batch(streams: Streams, peaks: Tensor, draws: Draws, floors: Tensor | None) -> tuple[DrawBatch, Tensor]:
+    """With each draw's top_p. All come to the device in one transfer."""
+    count = len(draws)
+    packed = np.zeros((5, aligned(count)), np.uint64)
+    packed[0, :count], packed[1, :count] = draws.rows, draws.keys
+    packed[2:].view(np.float32)[:, :count] = draws.temperatures, draws.floors, draws.top_ps
+    numbers = streams.upload(torch.from_numpy(packed.view(np.int64)))
+    integers, reals = numbers[:2, :count], numbers[2:].view(torch.float32)[:, :count]
+    if floors is not None:
+        reals[1].copy_(floors)
+    return DrawBatch(integers[0], integers[1], reals[0], peaks[integers[0]], reals[1]), reals[2]
 
 
 def _nucleus_floors(logits: Tensor, temperatures: Tensor, floors: Tensor, top_p: Tensor) -> Tensor:

@@ -1,6 +1,9 @@
 """A batch's numbers on the device, brought there in one transfer."""
 
+import math
 from functools import cached_property
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,30 +15,50 @@ from kvferry.kernels.operands import Batch, Ints
 ALIGNMENT = 16  # numbers. Triton would compile a kernel afresh for an address or a stride that is less round.
 
 
+class Vector(NamedTuple):
+    given: Ints | None
+    length: int
+    filler: int = 0  # after what is given
+
+
 class Staged:
     """All are int32. A graph's own `Staged` is `fixed`: its tensors stay where they are, and get new contents."""
 
-    def __init__(self, batch: Batch, streams: Streams) -> None:
+    def __init__(self, batch: Batch, streams: Streams, sequences: int | None = None) -> None:
+        """With `sequences`, the batch's own are followed by some that have no rows, and no tables."""
         self.batch, self.fixed = batch, False
-        groups, self.sequences, blocks = batch.tables.shape
-        self.is_decode = batch.rows == self.sequences
+        groups, own, blocks = batch.tables.shape
+        self.sequences = sequences = sequences or own
+        self.is_decode = batch.rows == own == sequences
         self.host_lengths: Ints = batch.positions[batch.starts[1:] - 1] + 1
-        key_starts = np.concatenate([[0], self.host_lengths.cumsum()])
-        vectors = (batch.token_ids, batch.positions, batch.sequence_of_row, batch.starts, self.host_lengths, key_starts)
-        *offsets, end = np.cumsum([0, *(aligned(len(vector)) for vector in vectors)]).tolist()
+        targets = (None, None) if batch.state_targets is None else batch.state_targets
+        vectors = (
+            Vector(batch.token_ids, batch.rows),
+            Vector(batch.positions, batch.rows),
+            Vector(batch.sequence_of_row, batch.rows),
+            Vector(batch.starts, sequences + 1, batch.rows),
+            Vector(self.host_lengths, sequences),
+            Vector(np.concatenate([[0], self.host_lengths.cumsum()]), sequences + 1),
+            Vector(batch.state_sources, sequences, -1),
+            *(Vector(each, batch.rows, -1) for each in targets),
+        )
+        *offsets, end = accumulate((aligned(vector.length) for vector in vectors), initial=0)
 
-        size = (groups, self.sequences, aligned(blocks))
-        packed = np.zeros(end + np.prod(size), np.int32)
-        for offset, vector in zip(offsets, vectors, strict=True):
-            packed[offset : offset + len(vector)] = vector
+        size = (groups, own, aligned(blocks))
+        packed = np.zeros(end + math.prod(size), np.int32)
+        for offset, (given, length, filler) in zip(offsets, vectors, strict=True):
+            if filler:
+                packed[offset : offset + length] = filler
+            if given is not None:
+                packed[offset : offset + len(given)] = given
         packed[end:].reshape(size)[:, :, :blocks] = batch.tables + 1
         numbers = streams.upload(torch.from_numpy(packed))
 
         self._vectors = numbers[:end]
         self.pages = numbers[end:].view(size)  # the tables, in the store's own numbering
-        self.token_ids, self.positions, self.sequence_of_row, self.starts, self.lengths, self.key_starts = (
-            numbers[offset : offset + len(vector)] for offset, vector in zip(offsets, vectors, strict=True)
-        )
+        views = [numbers[offset : offset + vector.length] for offset, vector in zip(offsets, vectors, strict=True)]
+        self.token_ids, self.positions, self.sequence_of_row, self.starts, self.lengths, self.key_starts = views[:6]
+        self.state_sources, *self.state_targets = views[6:]
         if batch.carried is not None and batch.token_ids.min() < 0:
             ids = self.token_ids
             ids.copy_(torch.where(ids < 0, batch.carried.index_select(0, (~ids).clamp(min=0)), ids))
@@ -60,7 +83,13 @@ class Staged:
     def refill(self, other: "Staged") -> None:
         """Take the contents of a batch with as many rows and sequences."""
         self._vectors.copy_(other._vectors)
-        self.pages[:, :, : other.pages.shape[2]].copy_(other.pages)
+        _, sequences, blocks = other.pages.shape
+        self.pages[:, :sequences, :blocks].copy_(other.pages)
+
+    def refuse_graph(self, what: str) -> None:
+        """For code that reads the batch on the host: a graph would keep the numbers that it was recorded with."""
+        if self.fixed:
+            raise RuntimeError(f"a graph can't hold {what}")
 
 
 class Stager:

@@ -1,20 +1,21 @@
-"""The GPU's KV store and swap space. They are the same whichever attention kernel reads them."""
+"""The GPU's KV store, state store and swap space. They are the same whichever attention kernel reads them."""
 
 import logging
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from kvferry.kernels.contract import SwapSpace
+from kvferry.kernels.contract import StateStore, SwapSpace
 from kvferry.kernels.cuda.block_copier import BlockCopier
 from kvferry.kernels.cuda.streams import Streams
-from kvferry.kernels.operands import KVShape
+from kvferry.kernels.operands import KVShape, StateShape
 from kvferry.kernels.reference.store import ReferenceStore
 
 SLAB_BYTES = 256 << 20  # a power of two, to which torch rounds pinned memory up
+
+Numbering = Callable[[Sequence[int]], list[int]]  # from the engine's numbers to the copier's
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class CudaStore(ReferenceStore):
 
     def __init__(self, shape: KVShape, num_blocks: int, streams: Streams) -> None:
         super().__init__(shape, num_blocks, streams.device)
-        self._streams, self._copier = streams, BlockCopier(self._memory, shape, streams)
+        self._streams, self._copier = streams, BlockCopier(self._memory.flatten(0, 1), shape.portable, streams)
         self._layers = [(layer[0], layer[1]) for layer in self._memory]
 
     def _allocate(self, device: torch.device) -> Tensor:
@@ -47,50 +48,64 @@ class CudaStore(ReferenceStore):
             pages.flatten(0, 1).index_copy_(0, places, rows.to(pages))
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        for part in self._copier.parts(len(sources)):
-            self._copier.copy(_pages(sources[part]), _pages(targets[part]))
+        self._copier.copy(_pages(sources), _pages(targets))
 
     def export_blocks(self, blocks: Sequence[int]) -> Tensor:
-        result = torch.empty(len(blocks), *self.shape.portable, dtype=self.shape.dtype)
-        for part in self._copier.parts(len(blocks)):
-            staged = self._host_buffer[: len(blocks[part])]
-            self._copier.to_host(_pages(blocks[part]), [staged])
-            self._copier.wait()
-            result[part] = staged
-        return result
+        return self._copier.export_blocks(_pages(blocks))
 
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
-        for part in self._copier.parts(len(blocks)):
-            self._copier.wait()  # the last part may still be leaving the buffer
-            self._copier.to_device([self._host_buffer[: len(blocks[part])].copy_(data[part])], _pages(blocks[part]))
+        self._copier.import_blocks(_pages(blocks), data)
 
     def new_swap(self, places: int) -> SwapSpace:
-        return PinnedSwap(self.shape, places, self._copier, self._streams)
+        return PinnedSwap(places, self._copier, self._streams, own_blocks=_pages, own_places=list)
 
-    @cached_property
-    def _host_buffer(self) -> Tensor:
-        """Exports and imports pass through here, so that no caller holds on to pinned memory."""
-        return self._streams.pinned((self._copier.most, *self.shape.portable), self.shape.dtype)
+
+class CudaStateStore(StateStore):
+    """A slot may be larger than a stage or a slab, so each of its layers moves as a block of its own."""
+
+    def __init__(self, shape: StateShape, num_slots: int, streams: Streams) -> None:
+        super().__init__(shape, num_slots, streams.device)
+        self._streams, self._copier = streams, BlockCopier(self.data.flatten(0, 1)[None], shape.portable[1:], streams)
+
+    def export_slots(self, slots: Sequence[int]) -> Tensor:
+        return self._copier.export_blocks(self._layers(slots)).view(len(slots), *self.shape.portable)
+
+    def import_slots(self, slots: Sequence[int], data: Tensor) -> None:
+        self._copier.import_blocks(self._layers(slots), data.flatten(0, 1))
+
+    def new_swap(self, places: int) -> SwapSpace:
+        layers = self._layers
+        return PinnedSwap(places * self.shape.layers, self._copier, self._streams, own_blocks=layers, own_places=layers)
+
+    def _layers(self, slots: Sequence[int]) -> list[int]:
+        return [slot * self.shape.layers + layer for slot in slots for layer in range(self.shape.layers)]
 
 
 class PinnedSwap(SwapSpace):
     """Pinned a slab at a time, when first used. Only the side stream touches it, so the host never waits."""
 
-    def __init__(self, shape: KVShape, places: int, copier: BlockCopier, streams: Streams) -> None:
-        self._shape, self._copier, self._streams = shape, copier, streams
-        self._per_slab = max(1, min(places, SLAB_BYTES // shape.block_bytes))
+    def __init__(
+        self, places: int, copier: BlockCopier, streams: Streams, own_blocks: Numbering, own_places: Numbering
+    ) -> None:
+        self._copier, self._streams = copier, streams
+        self._own_blocks, self._own_places = own_blocks, own_places
+        self._per_slab = max(1, min(places, SLAB_BYTES // copier.block_bytes))
         self._slabs: dict[int, Tensor] = {}
         self._can_pin = True
 
     def swap_out(self, blocks: Sequence[int], places: Sequence[int]) -> None:
-        ordered, pages = zip(*sorted(zip(places, _pages(blocks), strict=True)), strict=True)
-        for part in self._copier.parts(len(pages)):
-            self._copier.to_host(pages[part], self._runs(ordered[part]))
+        for pages, runs in self._transfers(blocks, places):
+            self._copier.to_host(pages, runs)
 
     def swap_in(self, places: Sequence[int], blocks: Sequence[int]) -> None:
-        ordered, pages = zip(*sorted(zip(places, _pages(blocks), strict=True)), strict=True)
-        for part in self._copier.parts(len(pages)):
-            self._copier.to_device(self._runs(ordered[part]), pages[part])
+        for pages, runs in self._transfers(blocks, places):
+            self._copier.to_device(runs, pages)
+
+    def _transfers(self, blocks: Sequence[int], places: Sequence[int]) -> Iterator[tuple[Sequence[int], list[Tensor]]]:
+        pairs = sorted(zip(self._own_places(places), self._own_blocks(blocks), strict=True))
+        for part in self._copier.parts(len(pairs)):
+            ordered, pages = zip(*pairs[part], strict=True)
+            yield pages, self._runs(ordered)
 
     def _runs(self, places: Sequence[int]) -> list[Tensor]:
         """Neighbouring places make one transfer."""
@@ -102,7 +117,7 @@ class PinnedSwap(SwapSpace):
         return runs
 
     def _slab(self, number: int) -> Tensor:
-        size, dtype = (self._per_slab, *self._shape.portable), self._shape.dtype
+        size, dtype = (self._per_slab, *self._copier.size), self._copier.dtype
         if number not in self._slabs and self._can_pin:
             try:
                 self._slabs[number] = self._streams.pinned(size, dtype)

@@ -22,6 +22,8 @@ class Streams:
         self.enter_thread()
         self.side = self._api.Stream()
         self.multiprocessors: int = self._api.get_device_properties(device).multi_processor_count if self._real else 16
+        self.card = torch.cuda.get_device_name(device) if self._real else device.type
+        self.capability = torch.cuda.get_device_capability(device) if self._real else (9, 0)
         self._free_at_start = 0
         if self._real:
             self._free_at_start = torch.cuda.mem_get_info()[0]

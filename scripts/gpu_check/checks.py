@@ -1,4 +1,4 @@
-"""One back end: the conformance suite, tiny models beside transformers, and a handover to the CPU and back."""
+"""One back end and one tiny model: conformance, logprobs beside transformers, and a handover to the CPU and back."""
 
 import sys
 import tempfile
@@ -9,38 +9,23 @@ from typing import Any
 import torch
 import transformers
 
+from gpu_check.families import FAMILIES, VOCABULARY
 from gpu_check.handoff import join
 from kvferry.engine import LLM, SamplingParams
 from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.cache.messages import Handoff
-from kvferry.engine.cache.spec import CacheSpec
+from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.request import Request, TokenEvent
+from kvferry.engine.settings import EngineSettings
 from kvferry.kernels import registry
 from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS
 from kvferry.kernels.cuda.gpus import describe_gpu
-from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, Candidate, Gpu, Needs
+from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, INVARIANT, Candidate, Gpu
+from kvferry.kernels.selection import option_failures
 from kvferry.kernels.selftest.process import SelfTest, first_failure
+from kvferry.kernels.selftest.verdicts import failure_of
 
-HEADS, KV_HEADS, HEAD_DIM, VOCABULARY = 4, 2, 128, 512
-WINDOW, CHUNK = 40, 64
-SHAPE = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 256,
-    "intermediate_size": 384,
-    "num_hidden_layers": 2,
-    "num_attention_heads": HEADS,
-    "num_key_value_heads": KV_HEADS,
-    "head_dim": HEAD_DIM,
-    "initializer_range": 0.05,  # large enough that a wrong key shows in the logits
-}
-# Each with its kinds of layer.
-MODELS: dict[str, tuple[dict[str, Any], tuple[tuple[bool, bool], ...]]] = {
-    "llama": ({}, ((False, False),)),
-    "gemma2": (
-        {"sliding_window": WINDOW, "attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 100},
-        ((False, True), (True, True)),
-    ),
-}
+CHUNK = 64
 # Of a logprob, from float32 transformers'.
 TOLERANCE = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1.5e-1}
 ON_CPU = "cpu" if registry.installed("llvmlite") else "reference"
@@ -50,55 +35,61 @@ GREEDY = SamplingParams(temperature=0, max_tokens=REPLY_TOKENS, ignore_eos=True,
 Result = tuple[bool, str]
 
 
-def check(candidate: Candidate, gpu: Gpu | None) -> Iterator[Result]:
-    for family, (changes, masks) in MODELS.items():
-        old = gpu and gpu.capability < FIRST_WITH_BFLOAT16
-        dtype = "bfloat16" if not old else "float32" if family == "gemma2" else "float16"
-        needs = Needs(HEADS, KV_HEADS, HEAD_DIM, candidate.block_multiple, dtype, dtype, masks)
-        if reason := candidate.misfit(needs, gpu):
-            print(f"skipped  {candidate.name}, {family}: {reason}")
-            continue
-        options = candidate.options_for(gpu)
-        checks = dict.fromkeys([*CACHE_CHECKS, *COMPUTE_CHECKS, *(check for each in options for check in each.checks)])
-        names = tuple(option.name for option in options)
-        failure = first_failure(SelfTest(candidate, needs, tuple(checks), gpu, options=names))
-        yield not failure, f"{family}, {dtype}: {failure or f'{len(checks)} conformance checks'} {list(names)}"
-        if failure:
-            return
+def check(candidate: Candidate, family: str, gpu: Gpu | None, folder: str) -> Iterator[Result]:
+    old = gpu and gpu.capability < FIRST_WITH_BFLOAT16
+    dtype = "bfloat16" if not old else "float32" if family == "gemma2" else "float16"
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **FAMILIES[family])
+    transformers.AutoModelForCausalLM.from_config(config).to(getattr(torch, dtype)).save_pretrained(folder)
+    shared: dict[str, Any] = {"skip_tokenizer_init": True, "max_model_len": 540, "swap_space": "64MiB"}
+    settings: dict[str, Any] = {"device": candidate.device, "block_size": candidate.block_multiple}
+    resolved = ResolvedConfig.of(folder, EngineSettings.parse(settings))
+    needs = resolved.needs(resolved.shards[0])
+    if reason := candidate.misfit(needs, gpu):
+        print(f"skipped  {candidate.name}, {family}: {reason}")
+        return
 
-        torch.manual_seed(0)
-        config = transformers.AutoConfig.for_model(family, **SHAPE | changes)
-        judge = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
-        with tempfile.TemporaryDirectory() as folder:
-            judge.to(getattr(torch, dtype)).save_pretrained(folder)
-            judge = transformers.AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, attn_implementation="eager"
-            )
-            # Room for two prompts and not for their replies, so that one is swapped out.
-            windows = tuple(WINDOW if windowed else None for windowed, _ in masks)
-            layout = CacheLayout(
-                needs.block_size, tuple(CacheSpec(KV_HEADS, HEAD_DIM, each) for each in windows), 0, 0, CHUNK
-            )
-            least_at_end = layout.blocks_for(PROMPT_TOKENS + LONG_REPLY_TOKENS) + windows.count(WINDOW)
-            blocks = min(2 * layout.peak_blocks(PROMPT_TOKENS), 2 * least_at_end - 1)
-            shared: dict[str, Any] = {"skip_tokenizer_init": True, "max_model_len": 540, "swap_space": "64MiB"}
-            with (
-                LLM(
-                    folder,
-                    device=candidate.device,
-                    attention_backend=candidate.name,
-                    block_size=needs.block_size,
-                    num_kv_blocks=blocks,
-                    max_num_seqs=4,
-                    max_num_batched_tokens=CHUNK,
-                    **shared,
-                ) as ours,
-                LLM(
-                    folder, device="cpu", attention_backend=ON_CPU, kv_cache_size="16MiB", threads=1, **shared
-                ) as on_cpu,
-            ):
-                for passed, what in (_generate(ours, judge, dtype), _hand_over(ours, on_cpu, judge, dtype)):
-                    yield passed, f"{family}, {dtype}: {what}"
+    checks = [*CACHE_CHECKS, *COMPUTE_CHECKS, *needs.feature_checks]
+    test = SelfTest(candidate, needs, tuple(checks), gpu)
+    failure = first_failure(test)
+    yield not failure, f"{dtype}: {failure or f'{len(checks)} conformance checks'}"
+    if failure:
+        return
+    yield _speed_ups(test)
+
+    judge = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+    # Room for two prompts and not for their replies, so that one is swapped out.
+    layout = CacheLayout(needs.block_size, resolved.groups.specs, 0, 0, CHUNK)
+    windows = sum(bool(group.window) for group in layout.groups)
+    least_at_end = layout.blocks_for(PROMPT_TOKENS + LONG_REPLY_TOKENS) + windows
+    blocks = min(2 * layout.peak_blocks(PROMPT_TOKENS), 2 * least_at_end - 1)
+    settings |= shared | {"attention_backend": candidate.name, "max_num_seqs": 4, "max_num_batched_tokens": CHUNK}
+    slots = {"num_state_slots": 24} if "delta_net" in needs.features else {}
+    with (
+        LLM(folder, num_kv_blocks=blocks, **settings, **slots) as ours,
+        LLM(folder, device="cpu", attention_backend=ON_CPU, kv_cache_size="64MiB", threads=1, **shared) as on_cpu,
+    ):
+        yield _generate(ours, judge, dtype)
+        yield _hand_over(ours, on_cpu, judge, dtype)
+    if INVARIANT in candidate.options and not old:
+        with LLM(folder, num_kv_blocks=4 * blocks, batch_invariant=True, **settings, **slots) as invariant:
+            yield _same_bits(invariant)
+
+
+def _speed_ups(test: SelfTest) -> Result:
+    """One that is off for want of another, as on a card too old for Triton, is no failure."""
+    failures = option_failures(test, failure_of)
+    failed = [f"{name} {why}" for name, why in failures.items() if why and why.startswith("failed")]
+    return not failed, "; ".join(failed) or f"the speed-ups {[name for name, why in failures.items() if not why]}"
+
+
+def _same_bits(llm: LLM) -> Result:
+    """In a batch, and then alone from the prefix cache."""
+    prompts = [{"prompt_token_ids": _prompt(seed)[: 40 + 100 * seed]} for seed in range(3)]
+    together = llm.generate(prompts, GREEDY, use_tqdm=False)
+    alone = [output for prompt in prompts for output in llm.generate(prompt, GREEDY, use_tqdm=False)]
+    same = [each.outputs[0].logprobs for each in together] == [each.outputs[0].logprobs for each in alone]
+    return same, f"batch_invariant gives {'the same' if same else 'other'} logprobs alone as in a batch"
 
 
 def _prompt(seed: int) -> list[int]:
@@ -144,6 +135,7 @@ def _hand_over(ours: LLM, on_cpu: LLM, judge: Any, dtype: str) -> Result:
         while len(events) < REPLY_TOKENS * third // 3:
             events += engine.step() or ()
         recomputed += scheduler.counters.prefill_tokens - before if third > 1 else 0
+        events += engine.catch_up(f"part-{third}")
         handoffs = engine.hand_off(f"part-{third}")
     reply, logprobs = [event.token_ids[0] for event in events], [event.logprobs[0].logprob for event in events]
     error = _error(judge, request.prompt, reply, logprobs)
@@ -153,14 +145,15 @@ def _hand_over(ours: LLM, on_cpu: LLM, judge: Any, dtype: str) -> Result:
     )
 
 
-def main(device: str, name: str) -> None:
+def main(device: str, name: str, family: str) -> None:
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(1)  # other jobs run beside this one
     candidate = next(each for each in registry.candidates() if (each.device, each.name) == (device, name))
     failures = 0
-    for passed, what in check(candidate, describe_gpu(0) if device == "cuda" else None):
-        print(f"{'passed' if passed else 'FAILED':<9}{name}, {what}")
-        failures += not passed
+    with tempfile.TemporaryDirectory() as folder:
+        for passed, what in check(candidate, family, describe_gpu(0) if device == "cuda" else None, folder):
+            print(f"{'passed' if passed else 'FAILED':<9}{name}, {family}, {what}")
+            failures += not passed
     if failures:
         sys.exit(f"{failures} failed")
 

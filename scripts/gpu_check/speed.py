@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 
+from gpu_check.shapes import GEMMA_27B, TINY
 from kvferry.engine import LLM, SamplingParams
 from kvferry.engine.execution.executor import LocalExecutor
 from kvferry.engine.models.shard import Shard
@@ -18,24 +19,6 @@ from kvferry.kernels import registry
 from kvferry.kernels.cuda.gpus import describe_gpu
 from kvferry.kernels.registry import FIRST_WITH_BFLOAT16
 
-GEMMA_27B = {
-    "vocab_size": 256_000,
-    "hidden_size": 4608,
-    "intermediate_size": 36_864,
-    "num_hidden_layers": 46,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 16,
-    "head_dim": 128,
-    "query_pre_attn_scalar": 144,
-    "sliding_window": 4096,
-}
-TINY = {
-    "vocab_size": 512,
-    "hidden_size": 64,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 16,
-}
 TARGETS = {"decode": 0.8, "prefill": 0.6, "swap": 0.8}  # shares of the card's own rates, for an H100
 
 

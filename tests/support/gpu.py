@@ -5,19 +5,29 @@ import functools
 import random
 from collections import deque
 
+import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from kvferry.kernels.conformance import ALL_CHECKS, FEATURE_CHECKS
 from kvferry.kernels.contract import MemoryUse
+from kvferry.kernels.cuda import checks
 from kvferry.kernels.cuda.backend import CudaBackend, PagedAttention
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.devices import Placement
+from kvferry.kernels.registry import BUILT_IN
 
 CPU = torch.device("cpu")
+TRITON = next(each for each in BUILT_IN if each.name == "triton")
+RELEASED = ("fused", "graphs")  # the speed-ups that a card has run
+INVARIANT = tuple(option.name for option in TRITON.options)
+FASTEST = tuple(name for name in INVARIANT if name != "batch_invariant")
+OWN_CHECKS = {name.removeprefix("check_"): each for name, each in vars(checks).items() if name.startswith("check_")}
+CHECKS = ALL_CHECKS | FEATURE_CHECKS | OWN_CHECKS
 
 
-def attend_over_pages(queries, keys, values, starts, lengths, pages, scale, window, soft_cap):
+def attend_over_pages(queries, keys, values, starts, lengths, pages, scale, window, soft_cap, sinks=None):
     """Causal attention from tensors alone. Like the libraries' kernels, it loads masked keys too."""
     rows = torch.arange(len(queries), device=queries.device)
     sequence = (rows[:, None] >= starts[1:]).sum(-1)
@@ -28,14 +38,17 @@ def attend_over_pages(queries, keys, values, starts, lengths, pages, scale, wind
     scores = soft_cap * torch.tanh(scores / soft_cap) if soft_cap else scores
     ages = positions[:, None] - torch.arange(own_keys.shape[1], device=queries.device)
     hidden = (ages < 0) | (ages >= window) if window else ages < 0
-    weights = scores.masked_fill(hidden[:, None, None, None], -torch.inf).softmax(-1)
+    scores = scores.masked_fill(hidden[:, None, None, None], -torch.inf)
+    weights = scores.softmax(-1)
+    if sinks is not None:
+        weights = weights * (scores.logsumexp(-1, keepdim=True) - sinks.view(keys.shape[2], -1, 1)).sigmoid()
     return torch.einsum("rshgt,sthd->rshgd", weights, own_values)[rows, sequence].flatten(1, 2).to(queries.dtype)
 
 
 class DenseAttention(PagedAttention):
     def attend(self, queries, keys, values, layer, step):
         tables = step.starts, step.lengths, step.pages[layer.group]
-        return attend_over_pages(queries, keys, values, *tables, layer.scale, layer.window, layer.soft_cap)
+        return attend_over_pages(queries, keys, values, *tables, layer.scale, layer.window, layer.soft_cap, layer.sinks)
 
 
 class Tape(TorchDispatchMode):
@@ -203,12 +216,29 @@ def open_counted(placement):
     return CudaBackend(placement, DenseAttention, CountedStreams())
 
 
+def _dot(_, a, b, total, *precision):
+    """Like a tensor core's, and unlike BLAS's in float32, a row's bits don't depend on its place in the tile."""
+    products = a.data.astype(np.float64) @ b.data.astype(np.float64)
+    return type(total)(products.astype(total.data.dtype) + total.data, total.dtype.scalar)
+
+
+def _call_inside_a_kernel(function, *args, **kwargs):
+    """The interpreter would patch Triton's language anew at each call, which is most of its time."""
+    from triton.runtime import interpreter
+
+    if not hasattr(function, "has_patched"):
+        function.has_patched = interpreter._patch_lang(function.fn)
+    return function.rewrite()(*args, **kwargs)
+
+
 def open_interpreted(placement):
     """Our Triton kernels. TRITON_INTERPRET must be set."""
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
     from kvferry.kernels.cuda.attention.triton import TritonAttention
 
     if not hasattr(InterpretedFunction.run, "__wrapped__"):
         InterpretedFunction.run = as_one_kernel(InterpretedFunction.run)
+        InterpretedFunction.__call__ = _call_inside_a_kernel
+        InterpreterBuilder.create_dot = _dot
     return CudaBackend(placement, TritonAttention, TapedStreams())

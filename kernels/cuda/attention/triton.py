@@ -1,151 +1,66 @@
-"""Our own paged attention, in Triton.
-
-A program takes one KV head of one sequence. Its tile's rows are (token, query head) pairs, so the heads that share
-a KV head share each read. Prefill cuts the rows into tiles. Decode has one tile, so it cuts the keys into parts
-instead, and a second kernel merges their results.
-
-What changes from batch to batch is never specialised on, so no request waits for the compiler.
-"""
+"""Gives our own attention kernels their grids and arguments."""
 
 import math
+from functools import cache
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
+from kvferry.kernels.cuda.attention import kernels
+from kvferry.kernels.cuda.attention.tiles import Heads, Phase, Tiles, load_table
+from kvferry.kernels.cuda.attention.work_list import MOST_PARTS, Division
 from kvferry.kernels.cuda.backend import PagedAttention
-from kvferry.kernels.cuda.fused.kernels import tanh
-from kvferry.kernels.cuda.staging import Staged
+from kvferry.kernels.cuda.staging import Staged, Stager, aligned
 from kvferry.kernels.operands import AttentionLayer
+from kvferry.kernels.registry import INVARIANT, WORK_LISTS
 
 NO_WINDOW = 1 << 30
-MOST_PARTS = 32
 PROGRAMS_PER_MULTIPROCESSOR = 4  # enough to hide the latency of the reads
-LEAST_TILE = 16  # of a tensor core
+INVARIANT_ROWS = 64  # of the one tile that serves both prefill and decode
 
 
-@triton.jit(do_not_specialize=["window"])
-def attend(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    result: tl.tensor,  # like the queries, or in parts float32 [row, head, part, dim]
-    masses: tl.tensor,  # in parts: [row, head, part], log2 of the sum of each part's weights
-    starts: tl.tensor,
-    lengths: tl.tensor,
-    pages: tl.tensor,
-    table_width: tl.tensor,
-    window: tl.tensor,
-    scale: tl.tensor,  # of the scores, into powers of 2; or with a cap, into the tanh
-    cap: tl.tensor,  # in powers of 2
-    KV_HEADS: tl.constexpr,
-    SHARE: tl.constexpr,  # query heads to a KV head
-    DIM: tl.constexpr,
-    PAGE: tl.constexpr,
-    CAPPED: tl.constexpr,
-    IN_PARTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_KEYS: tl.constexpr,
-    TILE_DIM: tl.constexpr,
-) -> None:
-    piece, kv_head, sequence = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first_row = tl.load(starts + sequence)
-    count = tl.load(starts + sequence + 1) - first_row
-    length = tl.load(lengths + sequence)
-    first_pair = 0 if IN_PARTS else piece * TILE_ROWS
-    if first_pair < count * SHARE:
-        pairs = first_pair + tl.arange(0, TILE_ROWS)
-        real = pairs < count * SHARE
-        positions = length - count + pairs // SHARE
-        heads = (first_row + pairs // SHARE).to(tl.int64) * (KV_HEADS * SHARE) + kv_head * SHARE + pairs % SHARE
-        dims = tl.arange(0, TILE_DIM)
-        in_tile = real[:, None] & (dims < DIM)[None, :]
-        tile = tl.load(queries + heads[:, None] * DIM + dims[None, :], mask=in_tile, other=0.0)
+class WorkList(NamedTuple):
+    """On the device. See work_list.py."""
 
-        # From the first key that any row sees: the blocks before it may be gone.
-        begin = tl.maximum(length - count + first_pair // SHARE - window + 1, 0)
-        end = tl.minimum(length - count + (first_pair + TILE_ROWS - 1) // SHARE + 1, length)
-        if IN_PARTS:
-            each = tl.cdiv(end - begin, tl.num_programs(0) * TILE_KEYS) * TILE_KEYS
-            begin += piece * each
-            end = tl.minimum(begin + each, end)
-
-        peak = tl.full([TILE_ROWS], -1e30, tl.float32)  # finite, for a row that has seen no key yet
-        mass = tl.zeros([TILE_ROWS], tl.float32)
-        total = tl.zeros([TILE_ROWS, TILE_DIM], tl.float32)
-        table = pages + sequence * table_width
-        for start in range(begin, end, TILE_KEYS):
-            seen = start + tl.arange(0, TILE_KEYS)
-            page = tl.load(table + seen // PAGE, mask=seen < end, other=0)
-            places = ((page.to(tl.int64) * PAGE + seen % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + dims[None, :]
-            present = (seen < end)[:, None] & (dims < DIM)[None, :]
-            tile_keys = tl.load(keys + places, mask=present, other=0.0).to(tile.dtype)
-            # "ieee" matters to float32 alone, which would be rounded to 10 bits.
-            scores = tl.dot(tile, tl.trans(tile_keys), input_precision="ieee") * scale
-            if CAPPED:
-                scores = tanh(scores) * cap
-            ages = positions[:, None] - seen[None, :]
-            scores = tl.where((ages >= 0) & (ages < window), scores, -float("inf"))
-
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-            peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
-            tile_values = tl.load(values + places, mask=present, other=0.0).to(tile.dtype)
-            total = tl.dot(weights.to(tile.dtype), tile_values, total * shrink[:, None], input_precision="ieee")
-
-        mass = tl.maximum(mass, 1e-30)  # an empty part
-        if IN_PARTS:
-            heads = heads * tl.num_programs(0) + piece
-            tl.store(masses + heads, peak + tl.log2(mass), mask=real)
-        tl.store(result + heads[:, None] * DIM + dims[None, :], total / mass[:, None], mask=in_tile)
+    items: Tensor  # the memory of both
+    long: Tensor
+    short: Tensor
 
 
-@triton.jit(do_not_specialize=["count"])
-def merge(
-    parts: tl.tensor,
-    masses: tl.tensor,
-    result: tl.tensor,
-    count: tl.tensor,
-    DIM: tl.constexpr,
-    TILE_PARTS: tl.constexpr,
-    TILE_DIM: tl.constexpr,
-) -> None:
-    head = tl.program_id(0).to(tl.int64)
-    numbers, dims = tl.arange(0, TILE_PARTS), tl.arange(0, TILE_DIM)
-    own = head * count + numbers
-    logs = tl.load(masses + own, mask=numbers < count, other=-float("inf"))
-    weights = tl.exp2(logs - tl.max(logs, 0))
-    present = (numbers < count)[:, None] & (dims < DIM)[None, :]
-    each = tl.load(parts + own[:, None] * DIM + dims[None, :], mask=present, other=0.0)
-    tl.store(result + head * DIM + dims, tl.sum(each * weights[:, None], 0) / tl.sum(weights, 0), mask=dims < DIM)
+class Call:
+    """One layer's attention in one step."""
 
+    def __init__(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, step: Staged) -> None:
+        self.layer, self.step, self.result = layer, step, torch.empty_like(queries)
+        self._tensors = queries, keys, values, self.result
+        _, self._page_size, self.kv_heads, dim = keys.shape
+        itemsize = max(queries.itemsize, keys.itemsize)
+        self.heads = Heads(layer.heads // self.kv_heads, dim, itemsize, bool(layer.soft_cap))
 
-class TritonAttention(PagedAttention):
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, step: Staged) -> Tensor:
-        _, page_size, kv_heads, dim = keys.shape
-        share, tile_dim = layer.heads // kv_heads, max(LEAST_TILE, triton.next_power_of_2(dim))
-        # The tiles fit the 99 KiB of shared memory that the smallest of these cards has.
-        row_bytes = tile_dim * max(queries.itemsize, keys.itemsize)
-        tile_keys = max(LEAST_TILE, min(64, (16 << 10) // row_bytes))
-        result = torch.empty_like(queries)
-        if step.is_decode:
-            tile_rows = max(LEAST_TILE, triton.next_power_of_2(share))
-            programs = PROGRAMS_PER_MULTIPROCESSOR * self.streams.multiprocessors
-            pieces = min(MOST_PARTS, triton.cdiv(programs, step.sequences * kv_heads))
-            masses = queries.new_empty((*queries.shape[:2], pieces), dtype=torch.float32)
-            written = masses.new_empty((*masses.shape, dim))
-        else:
-            tile_rows = 2 * tile_keys
-            pieces, masses, written = triton.cdiv(step.most_rows * share, tile_rows), result, result
+    def parts(self, *size: int) -> tuple[Tensor, Tensor]:
+        """Room for partial results, and for their masses."""
+        masses = self.result.new_empty(size, dtype=torch.float32)
+        return masses.new_empty((*size, self.heads.dim)), masses
 
+    def launch(
+        self,
+        grid: tuple[int, ...],
+        tiles: Tiles,
+        keys: str = "masked",
+        parts: tuple[Tensor, Tensor] | tuple[None, None] = (None, None),
+        work: Tensor | None = None,
+    ) -> None:
+        layer, step = self.layer, self.step
         table, cap = step.pages[layer.group], layer.soft_cap
-        attend[pieces, kv_heads, step.sequences](
-            queries,
-            keys,
-            values,
-            written,
-            masses,
+        kernels.attend[grid](
+            *self._tensors,
+            *parts,
+            work,
+            layer.sinks,
             step.starts,
             step.lengths,
             table,
@@ -153,20 +68,126 @@ class TritonAttention(PagedAttention):
             layer.window or NO_WINDOW,
             layer.scale / (cap or math.log(2)),
             (cap or 0) / math.log(2),
-            KV_HEADS=kv_heads,
-            SHARE=share,
-            DIM=dim,
-            PAGE=page_size,
+            KV_HEADS=self.kv_heads,
+            SHARE=self.heads.share,
+            DIM=self.heads.dim,
+            PAGE=self._page_size,
             CAPPED=bool(cap),
-            IN_PARTS=step.is_decode,
-            TILE_ROWS=tile_rows,
-            TILE_KEYS=tile_keys,
-            TILE_DIM=tile_dim,
-            num_warps=8 if tile_rows >= 128 else 4,
-            num_stages=3,
+            KEYS=keys,
+            TILE_ROWS=tiles.rows,
+            TILE_KEYS=tiles.keys,
+            TILE_DIM=self.heads.tile_dim,
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
         )
-        if step.is_decode:
-            merge[(len(queries) * layer.heads,)](
-                written, masses, result, pieces, DIM=dim, TILE_PARTS=MOST_PARTS, TILE_DIM=tile_dim
-            )
-        return result
+
+
+class TritonAttention(PagedAttention):
+    def __init__(self, stager: Stager) -> None:
+        super().__init__(stager)
+        self.table = load_table(self.streams.card)
+        self._lists: WeakKeyDictionary[Staged, dict[Division, WorkList]] = WeakKeyDictionary()
+
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, step: Staged) -> Tensor:
+        call = Call(queries, keys, values, layer, step)
+        if INVARIANT in self.speedups:
+            return self._in_fixed_order(call)
+        if WORK_LISTS in self.speedups:
+            with self.speedups.or_without(WORK_LISTS):
+                return self._decode(call, tuned=True) if step.is_decode else self._mixed(call)
+        return self._decode(call, tuned=False) if step.is_decode else self._prefill(call)
+
+    def before_replay(self, fixed: Staged, step: Staged) -> None:
+        for division, work in self._lists.get(fixed, {}).items():
+            work.items.copy_(self._upload(division, step, (len(work.long), len(work.short))).items)
+
+    def _prefill(self, call: Call) -> Tensor:
+        """Every sequence gets as many tiles as the longest."""
+        call.step.refuse_graph("attention without work lists")
+        tiles = self._tiles(call.heads, "prefill", tuned=False)
+        pieces = triton.cdiv(call.step.most_rows * call.heads.share, tiles.rows)
+        call.launch((pieces, call.kv_heads, call.step.sequences), tiles)
+        return call.result
+
+    def _decode(self, call: Call, tuned: bool) -> Tensor:
+        heads, sequences = call.heads, call.step.sequences
+        tiles = self._tiles(heads, "decode", tuned)
+        pieces = min(MOST_PARTS, triton.cdiv(self._programs, sequences * call.kv_heads))
+        grid = (pieces, call.kv_heads, sequences)
+        if tuned and pieces == 1:  # the sequences alone keep the GPU busy
+            call.launch(grid, tiles)
+            return call.result
+        parts = call.parts(sequences, call.layer.heads, pieces)
+        call.launch(grid, tiles, parts=parts)
+        kernels.merge[(sequences * call.layer.heads,)](
+            *parts, call.result, pieces, DIM=heads.dim, TILE_PARTS=MOST_PARTS, TILE_DIM=heads.tile_dim
+        )
+        return call.result
+
+    def _mixed(self, call: Call) -> Tensor:
+        heads, kv_heads = call.heads, call.kv_heads
+        long, short = self._tiles(heads, "prefill"), self._tiles(heads, "decode")
+        short = short._replace(rows=min(2 * short.rows, max(short.rows, long.rows)))  # with room for draft tokens
+        window = call.layer.window or NO_WINDOW
+        division = Division(heads.share, long.rows, short.rows, window, triton.cdiv(self._programs, kv_heads))
+        work = self._work_list(division, call.step)
+        call.launch((len(work.long) * kv_heads,), long, "whole", work=work.long)
+
+        split = min(len(work.short), division.most_split)
+        parts = call.parts(split, kv_heads, short.rows)
+        call.launch((len(work.short) * kv_heads,), short, parts=parts, work=work.short)
+        kernels.merge_listed[(split * kv_heads,)](
+            *parts,
+            call.result,
+            work.short,
+            call.step.starts,
+            KV_HEADS=kv_heads,
+            SHARE=heads.share,
+            DIM=heads.dim,
+            TILE_ROWS=short.rows,
+            TILE_PARTS=MOST_PARTS,
+            TILE_DIM=heads.tile_dim,
+        )
+        return call.result
+
+    def _in_fixed_order(self, call: Call) -> Tensor:
+        """One compiled kernel serves every row, whatever the batch. It takes no tuned tiles, which differ by host."""
+        tiles = self._tiles(call.heads, "prefill", tuned=False)
+        if tiles.rows > INVARIANT_ROWS:
+            tiles = tiles._replace(rows=INVARIANT_ROWS, warps=4)
+        work = self._work_list(Division(call.heads.share, tiles.rows, 0, NO_WINDOW, 1), call.step)
+        call.launch((len(work.long) * call.kv_heads,), tiles, "aligned", work=work.long)
+        return call.result
+
+    @property
+    def _programs(self) -> int:
+        return PROGRAMS_PER_MULTIPROCESSOR * self.streams.multiprocessors
+
+    def _tiles(self, heads: Heads, phase: Phase, tuned: bool = True) -> Tiles:
+        key, default = _key_and_default(heads, phase, self.streams.capability)
+        tiles = self.table.get(key, default) if tuned else default
+        return tiles if phase == "prefill" else tiles._replace(rows=default.rows)  # one tile must hold a whole row
+
+    def _work_list(self, division: Division, step: Staged) -> WorkList:
+        """A graph's list has room for any step that the graph may run, and gets new contents before each."""
+        lists = self._lists.setdefault(step, {})
+        if division not in lists:
+            room = division.most_items(step.batch.rows, step.sequences) if step.fixed else None
+            lists[division] = self._upload(division, step, room)
+        return lists[division]
+
+    def _upload(self, division: Division, step: Staged, room: tuple[int, int] | None) -> WorkList:
+        long, short = division.items(step.batch.starts, step.host_lengths)
+        # Never empty: a kernel is then compiled by the first step of any kind.
+        long_room, short_room = (max(1, count) for count in room or (len(long), len(short)))
+        first_short = aligned(long_room)
+        packed = np.zeros((first_short + short_room, 3), np.int32)
+        packed[: len(long)] = long
+        packed[first_short : first_short + len(short)] = short
+        items = self.streams.upload(torch.from_numpy(packed))
+        return WorkList(items, items[:long_room], items[first_short:])
+
+
+@cache
+def _key_and_default(heads: Heads, phase: Phase, capability: tuple[int, int]) -> tuple[str, Tiles]:
+    return heads.key(phase), heads.default(phase, capability)

@@ -1,4 +1,4 @@
-"""Norm, activation, rotary with the cache write, and sampling. They compute in float32 whatever they load."""
+"""Norm, activation, products, rotary with the cache write, and sampling. They compute in float32 whatever they load."""
 
 import triton
 import triton.language as tl
@@ -12,6 +12,30 @@ from kvferry.kernels.operands import NOISE_MIX
 def tanh(x: tl.tensor) -> tl.tensor:
     """Not libdevice's, which the interpreter lacks. It is off by about 1e-7."""
     return 1 - 2 / (1 + tl.exp(2 * tl.minimum(x, 40.0)))
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 0.5 + 0.5 * tanh(0.5 * x)
+
+
+@triton.jit
+def _normed(
+    row: tl.tensor,  # zero past its width
+    weight: tl.tensor,
+    bias: tl.tensor,  # or None
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    CENTERED: tl.constexpr,
+) -> tl.tensor:
+    columns = tl.arange(0, row.shape[0])
+    inside = columns < WIDTH
+    if CENTERED:
+        row = tl.where(inside, row - tl.sum(row, 0) / WIDTH, 0.0)
+    row *= tl.rsqrt(tl.sum(row * row, 0) / WIDTH + eps) * tl.load(weight + columns, mask=inside, other=0.0)
+    if bias is not None:
+        row += tl.load(bias + columns, mask=inside, other=0.0)
+    return row
 
 
 @triton.jit
@@ -29,14 +53,53 @@ def norm(
     columns = tl.arange(0, TILE)
     places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     row = tl.load(x + places, mask=inside, other=0.0).to(tl.float32)
-    if CENTERED:
-        row = tl.where(inside, row - tl.sum(row, 0) / WIDTH, 0.0)
-    row *= tl.rsqrt(tl.sum(row * row, 0) / WIDTH + eps) * tl.load(weight + columns, mask=inside, other=0.0)
-    if bias is not None:
-        row += tl.load(bias + columns, mask=inside, other=0.0)
+    row = _normed(row, weight, bias, eps, WIDTH, CENTERED)
     if ADD:
         row += tl.load(result + places, mask=inside, other=0.0).to(tl.float32)
     tl.store(result + places, row, mask=inside)
+
+
+@triton.jit
+def add_and_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    result: tl.tensor,
+    weight: tl.tensor,  # of a norm before the sum, or None
+    bias: tl.tensor,
+    eps: tl.tensor,
+    next_weight: tl.tensor,
+    next_bias: tl.tensor,
+    next_eps: tl.tensor,
+    WIDTH: tl.constexpr,
+    CENTERED: tl.constexpr,
+    NEXT_CENTERED: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, TILE)
+    places, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
+    row = tl.load(x + places, mask=inside, other=0.0).to(tl.float32)
+    if weight is not None:
+        row = _normed(row, weight, bias, eps, WIDTH, CENTERED)
+    row += tl.load(residual + places, mask=inside, other=0.0).to(tl.float32)
+    stored = row.to(residual.dtype.element_ty)
+    tl.store(residual + places, stored, mask=inside)
+    row = _normed(stored.to(tl.float32), next_weight, next_bias, next_eps, WIDTH, NEXT_CENTERED)
+    tl.store(result + places, row, mask=inside)
+
+
+@triton.jit
+def activated(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "silu":
+        y *= sigmoid(y)
+    elif ACTIVATION == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
+    elif ACTIVATION == "gelu_tanh":
+        y *= 0.5 + 0.5 * tanh(0.7978845608028654 * (y + 0.044715 * y * y * y))
+    elif ACTIVATION == "relu":
+        y = tl.maximum(y, 0.0)
+    else:
+        tl.static_assert(ACTIVATION == "none")
+    return y
 
 
 @triton.jit
@@ -51,22 +114,39 @@ def activate(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside, given = columns < WIDTH, parts + row * (2 * WIDTH if GATED else WIDTH) + columns
-    y = tl.load(given, mask=inside, other=0.0).to(tl.float32)
-    if ACTIVATION == "silu":
-        y *= 0.5 + 0.5 * tanh(0.5 * y)
-    elif ACTIVATION == "gelu":
-        y *= 0.5 + 0.5 * tl.erf(y * 0.7071067811865476)
-    elif ACTIVATION == "gelu_tanh":
-        y *= 0.5 + 0.5 * tanh(0.7978845608028654 * (y + 0.044715 * y * y * y))
-    elif ACTIVATION == "relu":
-        y = tl.maximum(y, 0.0)
-    else:
-        tl.static_assert(ACTIVATION == "none")
+    y = activated(tl.load(given, mask=inside, other=0.0).to(tl.float32), ACTIVATION)
     if GATED:
         y *= tl.load(given + WIDTH, mask=inside, other=0.0).to(tl.float32)
     if cap is not None:
         y = tanh(y / cap) * cap
     tl.store(result + row * WIDTH + columns, y, mask=inside)
+
+
+@triton.jit
+def multiply(
+    x: tl.tensor,
+    by: tl.tensor,
+    result: tl.tensor,
+    WIDTH: tl.constexpr,
+    BY_WIDTH: tl.constexpr,  # 0 for a number
+    SIGMOID: tl.constexpr,
+    ADD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    places, inside = row * WIDTH + columns, columns < WIDTH
+    if BY_WIDTH == 0:
+        factor = by
+    elif BY_WIDTH == 1:
+        factor = tl.load(by + row).to(tl.float32)
+    else:
+        factor = tl.load(by + places, mask=inside, other=0.0).to(tl.float32)
+    if SIGMOID:
+        factor = sigmoid(factor)
+    y = tl.load(x + places, mask=inside, other=0.0).to(tl.float32) * factor
+    if ADD:
+        y += tl.load(result + places, mask=inside, other=0.0).to(tl.float32)
+    tl.store(result + places, y, mask=inside)
 
 
 @triton.jit
@@ -78,11 +158,12 @@ def _turned(
     rotary: tl.tensor,  # or None
     position: tl.tensor,
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     TILE_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Normed, then rotated. A channel turns with the one half a head away."""
+    """Normed, then rotated. A channel turns with the one `PAIRS` away, and those past twice that don't turn."""
     dims = tl.arange(0, TILE_DIM)[None, :]
-    others = (dims + DIM // 2) % DIM
+    others = (dims + PAIRS) % (2 * PAIRS)
     own = tl.load(heads + dims, mask=present, other=0.0).to(tl.float32)
     other = tl.load(heads + others, mask=present, other=0.0).to(tl.float32)
     if weight is not None:
@@ -90,9 +171,10 @@ def _turned(
         own *= shrink * tl.load(weight + dims % DIM)
         other *= shrink * tl.load(weight + others)
     if rotary is not None:
-        angles = rotary + position * DIM + dims % (DIM // 2)
-        sines = tl.load(angles + DIM // 2)
-        own = own * tl.load(angles) + other * tl.where(dims < DIM // 2, -sines, sines)
+        angles = rotary + position * (2 * PAIRS) + dims % PAIRS
+        sines = tl.load(angles + PAIRS)
+        turned = own * tl.load(angles) + other * tl.where(dims < PAIRS, -sines, sines)
+        own = turned if 2 * PAIRS == DIM else tl.where(dims < 2 * PAIRS, turned, own)
     return own
 
 
@@ -100,7 +182,7 @@ def _turned(
 def rotate_and_cache(
     qkv: tl.tensor,
     queries: tl.tensor,
-    keys: tl.tensor,
+    keys: tl.tensor,  # None if the layer projects only queries
     values: tl.tensor,
     positions: tl.tensor,
     sequence_of_row: tl.tensor,
@@ -108,11 +190,15 @@ def rotate_and_cache(
     table_width: tl.tensor,
     rotary: tl.tensor,
     query_weight: tl.tensor,
+    query_eps: tl.tensor,
     key_weight: tl.tensor,
-    eps: tl.tensor,
+    key_eps: tl.tensor,
+    value_weight: tl.tensor,
+    value_eps: tl.tensor,
     KV_HEADS: tl.constexpr,
     SHARE: tl.constexpr,
     DIM: tl.constexpr,
+    PAIRS: tl.constexpr,
     PAGE: tl.constexpr,
     TILE_SHARE: tl.constexpr,
     TILE_DIM: tl.constexpr,
@@ -120,19 +206,21 @@ def rotate_and_cache(
     """A program takes one row's KV head, and the query heads that share it."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     position = tl.load(positions + row)
-    given = qkv + row * (KV_HEADS * (SHARE + 2) * DIM)
+    given = qkv + row * (KV_HEADS * (SHARE if keys is None else SHARE + 2) * DIM)
     members, dims = tl.arange(0, TILE_SHARE)[:, None], tl.arange(0, TILE_DIM)[None, :]
 
     heads, present = (kv_head * SHARE + members) * DIM, (members < SHARE) & (dims < DIM)
-    turned = _turned(given + heads, present, query_weight, eps, rotary, position, DIM, TILE_DIM)
+    turned = _turned(given + heads, present, query_weight, query_eps, rotary, position, DIM, PAIRS, TILE_DIM)
     tl.store(queries + row * (KV_HEADS * SHARE * DIM) + heads + dims, turned, mask=present)
 
-    page = tl.load(pages + tl.load(sequence_of_row + row) * table_width + position // PAGE)
-    places = ((page.to(tl.int64) * PAGE + position % PAGE) * KV_HEADS + kv_head) * DIM + dims
-    key = given + (KV_HEADS * SHARE + kv_head) * DIM + tl.zeros([1, 1], tl.int32)
-    tl.store(keys + places, _turned(key, dims < DIM, key_weight, eps, rotary, position, DIM, TILE_DIM), mask=dims < DIM)
-    value = tl.load(key + KV_HEADS * DIM + dims, mask=dims < DIM, other=0.0)
-    tl.store(values + places, value.to(tl.float32), mask=dims < DIM)
+    if keys is not None:
+        page = tl.load(pages + tl.load(sequence_of_row + row) * table_width + position // PAGE)
+        places = ((page.to(tl.int64) * PAGE + position % PAGE) * KV_HEADS + kv_head) * DIM + dims
+        key, inside = given + (KV_HEADS * SHARE + kv_head) * DIM + tl.zeros([1, 1], tl.int32), dims < DIM
+        turned_key = _turned(key, inside, key_weight, key_eps, rotary, position, DIM, PAIRS, TILE_DIM)
+        tl.store(keys + places, turned_key, mask=inside)
+        value = _turned(key + KV_HEADS * DIM, inside, value_weight, value_eps, None, position, DIM, PAIRS, TILE_DIM)
+        tl.store(values + places, value, mask=inside)
 
 
 @triton.jit
@@ -140,6 +228,15 @@ def _mix(bits: tl.tensor) -> tl.tensor:
     bits = (bits ^ (bits >> SHIFT_1)) * TIMES_1
     bits = (bits ^ (bits >> SHIFT_2)) * TIMES_2
     return bits ^ (bits >> SHIFT_3)
+
+
+@triton.jit
+def with_noise(scores: tl.tensor, ids: tl.tensor, key: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    bits = _mix(_mix(ids.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
+    u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # -log(1 - u), by its series where 1 - u would round u away.
+    wait = tl.where(u < 2.0**-5, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
+    return (scores - peak) / temperature - tl.log(wait)
 
 
 @triton.jit
@@ -161,12 +258,7 @@ def sample(
     scores = tl.load(logits + tl.load(rows + draw) * VOCABULARY + ids, mask=ids < VOCABULARY, other=-float("inf"))
     temperature = tl.load(temperatures + draw)
     if temperature > 0:
-        key = tl.load(keys + draw)
-        bits = _mix(_mix(ids.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
-        u = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
-        # -log(1 - u), by its series where 1 - u would round u away.
-        wait = tl.where(u < 2.0**-5, u * (1 + u * (1 / 2 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
-        noisy = (scores - tl.load(peaks + draw)) / temperature - tl.log(wait)
+        noisy = with_noise(scores, ids, tl.load(keys + draw), tl.load(peaks + draw), temperature)
         scores = tl.where(scores < tl.load(floors + draw), -float("inf"), noisy)
     best, place = tl.max(scores, 0), draw * tl.num_programs(1) + tile
     tl.store(best_scores + place, best)

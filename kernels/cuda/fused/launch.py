@@ -13,66 +13,118 @@ from kvferry.kernels.operands import Activation, AttentionLayer, Norm
 TILE = 2048  # columns of one program
 
 
-class Fused:
-    def norm(self, x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
-        rows, width = x.shape
-        result, tile = torch.empty_like(x) if add_to is None else add_to, triton.next_power_of_2(width)
-        assert x.is_contiguous() and result.is_contiguous()
-        kernels.norm[(rows,)](
-            x,
-            result,
-            norm.weight,
-            norm.bias,
-            float(norm.eps),
-            WIDTH=width,
-            CENTERED=norm.centered,
-            ADD=add_to is not None,
-            TILE=tile,
-            num_warps=max(1, min(16, tile // 512)),
-        )
-        return result
+def norm(x: Tensor, norm: Norm, add_to: Tensor | None) -> Tensor:
+    rows, width = x.shape
+    result, tile = torch.empty_like(x) if add_to is None else add_to, triton.next_power_of_2(width)
+    assert x.is_contiguous() and result.is_contiguous()
+    kernels.norm[(rows,)](
+        x,
+        result,
+        norm.weight,
+        norm.bias,
+        float(norm.eps),
+        WIDTH=width,
+        CENTERED=norm.centered,
+        ADD=add_to is not None,
+        TILE=tile,
+        num_warps=_norm_warps(tile),
+    )
+    return result
 
-    def activate(self, parts: Tensor, gated: bool, activation: Activation | None, soft_cap: float | None) -> Tensor:
-        rows, width = len(parts), parts.shape[1] // (1 + gated)
-        result = parts.new_empty(rows, width)
-        kernels.activate[rows, triton.cdiv(width, TILE)](
-            parts,
-            result,
-            float(soft_cap) if soft_cap else None,
-            WIDTH=width,
-            GATED=gated,
-            ACTIVATION=activation or "none",
-            TILE=TILE,
-        )
-        return result
 
-    def rotate_and_cache(self, qkv: Tensor, store: CudaStore, layer: AttentionLayer, step: Staged) -> Tensor:
-        shape, table, query_norm, key_norm = store.shape, step.pages[layer.group], layer.query_norm, layer.key_norm
-        queries, share = qkv.new_empty(len(qkv), layer.heads * shape.head_dim), layer.heads // shape.kv_heads
-        norms = (query_norm.weight, key_norm.weight, key_norm.eps) if query_norm and key_norm else (None, None, 0.0)
-        assert qkv.is_contiguous()
-        kernels.rotate_and_cache[len(qkv), shape.kv_heads](
-            qkv,
-            queries,
-            *store.pages(layer.index),
-            step.positions,
-            step.sequence_of_row,
-            table,
-            table.stride(0),
-            layer.rotary,
-            *norms,
-            KV_HEADS=shape.kv_heads,
-            SHARE=share,
-            DIM=shape.head_dim,
-            PAGE=shape.block_size,
-            TILE_SHARE=triton.next_power_of_2(share),
-            TILE_DIM=triton.next_power_of_2(shape.head_dim),
-            num_warps=2,
-        )
-        return queries
+def add_and_norm(x: Tensor, norm: Norm | None, add_to: Tensor, next_norm: Norm) -> Tensor:
+    rows, width = x.shape
+    result, tile = torch.empty_like(x), triton.next_power_of_2(width)
+    assert x.is_contiguous() and add_to.is_contiguous()
+    kernels.add_and_norm[(rows,)](
+        x,
+        add_to,
+        result,
+        *((norm.weight, norm.bias, float(norm.eps)) if norm else (None, None, None)),
+        next_norm.weight,
+        next_norm.bias,
+        float(next_norm.eps),
+        WIDTH=width,
+        CENTERED=bool(norm and norm.centered),
+        NEXT_CENTERED=next_norm.centered,
+        TILE=tile,
+        num_warps=_norm_warps(tile),
+    )
+    return result
 
-    def sample(self, logits: Tensor, batch: DrawBatch) -> Tensor:
-        size = (len(batch.rows), triton.cdiv(logits.shape[1], TILE))
-        scores, ids = logits.new_empty(size), batch.rows.new_empty(size)
-        kernels.sample[size](logits.contiguous(), *batch, scores, ids, VOCABULARY=logits.shape[1], TILE=TILE)
-        return ids.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+
+def activate(parts: Tensor, gated: bool, activation: Activation | None, soft_cap: float | None) -> Tensor:
+    rows, width = len(parts), parts.shape[1] // (1 + gated)
+    result = parts.new_empty(rows, width)
+    kernels.activate[rows, triton.cdiv(width, TILE)](
+        parts,
+        result,
+        float(soft_cap) if soft_cap else None,
+        WIDTH=width,
+        GATED=gated,
+        ACTIVATION=activation or "none",
+        TILE=TILE,
+    )
+    return result
+
+
+def multiply(x: Tensor, by: Tensor | float, sigmoid: bool, add_to: Tensor | None) -> Tensor:
+    rows, width = x.shape
+    result = torch.empty_like(x) if add_to is None else add_to
+    by_width = by.shape[1] if isinstance(by, Tensor) else 0
+    assert x.is_contiguous() and result.is_contiguous()
+    kernels.multiply[rows, triton.cdiv(width, TILE)](
+        x,
+        by.contiguous() if isinstance(by, Tensor) else float(by),
+        result,
+        WIDTH=width,
+        BY_WIDTH=by_width,
+        SIGMOID=sigmoid and by_width > 0,
+        ADD=add_to is not None,
+        TILE=TILE,
+    )
+    return result
+
+
+def rotate_and_cache(qkv: Tensor, store: CudaStore, layer: AttentionLayer, step: Staged) -> Tensor:
+    kv_heads, dim, table = store.shape.kv_heads, store.shape.head_dim, step.pages[layer.group]
+    queries, share = qkv.new_empty(len(qkv), layer.heads * dim), layer.heads // kv_heads
+    tile_share, tile_dim = triton.next_power_of_2(share), triton.next_power_of_2(dim)
+    assert qkv.is_contiguous()
+    kernels.rotate_and_cache[len(qkv), kv_heads](
+        qkv,
+        queries,
+        *((None, None) if layer.shared_kv else store.pages(layer.index)),
+        step.positions,
+        step.sequence_of_row,
+        table,
+        table.stride(0),
+        layer.rotary,
+        *_weight_and_eps(layer.query_norm),
+        *_weight_and_eps(layer.key_norm),
+        *_weight_and_eps(layer.value_norm),
+        KV_HEADS=kv_heads,
+        SHARE=share,
+        DIM=dim,
+        PAIRS=dim // 2 if layer.rotary is None else layer.rotary.shape[2],
+        PAGE=store.shape.block_size,
+        TILE_SHARE=tile_share,
+        TILE_DIM=tile_dim,
+        num_warps=2 if tile_share * tile_dim <= 2048 else 4,
+    )
+    return queries
+
+
+def sample(logits: Tensor, batch: DrawBatch) -> Tensor:
+    size = (len(batch.rows), triton.cdiv(logits.shape[1], TILE))
+    scores, ids = logits.new_empty(size), batch.rows.new_empty(size)
+    kernels.sample[size](logits.contiguous(), *batch, scores, ids, VOCABULARY=logits.shape[1], TILE=TILE)
+    return ids.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+
+
+def _norm_warps(tile: int) -> int:
+    return max(1, min(16, tile // 512))
+
+
+def _weight_and_eps(norm: Norm | None) -> tuple[Tensor, float] | tuple[None, None]:
+    return (norm.weight, float(norm.eps)) if norm else (None, None)

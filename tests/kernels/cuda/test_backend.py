@@ -13,14 +13,14 @@ from kvferry.engine.sampling.sampler import Sampler
 from kvferry.kernels import conformance
 from kvferry.kernels.conformance import ALL_CHECKS, BLOCKS, Case, Trial, WrongNumbers
 from kvferry.kernels.contract import Placement
-from kvferry.kernels.cuda import fused
-from kvferry.kernels.cuda.graphs import buckets
+from kvferry.kernels.cuda import fused, speedups
+from kvferry.kernels.cuda.graphs import buckets, mixed_buckets
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.operands import Bounds, Draw
 from kvferry.kernels.reference import backend as reference
 from kvferry.kernels.reference.backend import ReferenceAttention
-from kvferry.kernels.registry import BUILT_IN
-from support.gpu import DenseAttention, TapedStreams, simulated
+from kvferry.kernels.registry import BUILT_IN, FEATURES, Needs
+from support.gpu import CHECKS, DenseAttention, TapedStreams, simulated
 
 SMALL = Case(4, 2, 8)
 
@@ -29,6 +29,43 @@ SMALL = Case(4, 2, 8)
 @pytest.mark.parametrize("check", ALL_CHECKS)
 def test_the_plain_operations_conform(check, case):
     ALL_CHECKS[check](Trial(simulated(), case))
+
+
+@pytest.mark.parametrize("check", [*Needs(features=tuple(FEATURES)).feature_checks, "residual", "top_p"])
+def test_the_plain_operations_have_every_feature(check):
+    CHECKS[check](Trial(simulated(lambda _: ReferenceAttention(), options=()), SMALL))
+
+
+@pytest.mark.parametrize("feature", ["experts", "delta_net"])
+def test_no_graph_holds_an_operation_that_reads_the_batch_on_the_host(caplog, feature):
+    backend = simulated(strict=False)
+    conformance.check_capture(Trial(backend, replace(SMALL, features=(feature,))))
+    assert not backend.streams.replays and "a graph can't hold the plain" in caplog.text
+
+
+def test_the_head_is_replayed_for_few_rows():
+    backend = simulated(options=("head_graphs",))
+    CHECKS["head_graphs"](Trial(backend, SMALL))
+    assert backend.streams.replays == 3
+
+
+def test_mixed_graphs_that_fail_leave_the_decode_graphs(caplog):
+    class ForDecodeOnly(DenseAttention):
+        def attend(self, queries, keys, values, layer, step):
+            if not step.is_decode:
+                step.refuse_graph("this kernel")
+            return super().attend(queries, keys, values, layer, step)
+
+    trial = Trial(simulated(ForDecodeOnly, ("graphs", "mixed_graphs"), strict=False), SMALL)
+    trial.backend.compile(None, 32)
+    conformance.check_capture(trial)
+    (line,) = caplog.messages
+    assert "'mixed_graphs' has failed" in line and trial.backend.streams.replays == 3
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(2, [2]), (24, [8, 16, 24]), (8192, [1280, 1536, 2048])])
+def test_mixed_buckets_reach_the_token_budget(rows, expected):
+    assert mixed_buckets(rows)[-3:] == expected
 
 
 @pytest.mark.parametrize(
@@ -115,22 +152,31 @@ def test_a_failed_capture_falls_back_to_plain_steps_with_one_line(monkeypatch, c
         conformance.check_capture(Trial(simulated(), SMALL))
 
 
-@pytest.mark.parametrize("check", ["norm", "activations", "rotate_and_cache", "draw"])
-def test_a_fused_kernel_that_fails_is_replaced_with_one_line(caplog, check):
+@pytest.mark.parametrize(
+    ("option", "check"),
+    [
+        *(("fused", check) for check in ("norm", "activations", "rotate_and_cache", "draw", "multiply")),
+        ("fused_experts", "experts"),
+        ("fused_residual", "residual"),
+        ("fused_top_p", "draw"),
+    ],
+)
+def test_a_fused_kernel_that_fails_is_replaced_with_one_line(monkeypatch, caplog, option, check):
     class Broken:
         def __getattr__(self, name):
             raise RuntimeError("ptxas failed")
 
-    backend = simulated(strict=False)
-    backend._fused = Broken()
-    ALL_CHECKS[check](Trial(backend, SMALL))
+    monkeypatch.setattr("kvferry.kernels.cuda.backend.kernels", Broken)
+    CHECKS[check](Trial(simulated(options=(option,), strict=False), SMALL))
     (line,) = caplog.messages
-    assert "'fused' has failed" in line and "ptxas" in line
+    assert f"'{option}' has failed" in line and "ptxas" in line
+    with pytest.raises(RuntimeError, match="ptxas"):  # the plain way would give other bits
+        CHECKS[check](Trial(simulated(options=(option, "batch_invariant"), strict=False), SMALL))
 
 
 def test_a_triton_that_cannot_be_imported_leaves_the_plain_operations(monkeypatch, caplog):
-    monkeypatch.delattr(fused, "launch", raising=False)
-    monkeypatch.setitem(sys.modules, f"{fused.__name__}.launch", None)
+    speedups.kernels.cache_clear()
+    monkeypatch.setitem(sys.modules, f"{fused.__name__}.library", None)
     conformance.check_norm(Trial(simulated(options=("fused",), strict=False), SMALL))
     assert "'fused' has failed" in caplog.text
 
@@ -138,7 +184,7 @@ def test_a_triton_that_cannot_be_imported_leaves_the_plain_operations(monkeypatc
 def test_a_step_keeps_its_tensors_on_the_device_and_reads_none_back():
     """A meta tensor has no values to read, and most operations refuse to mix it with the host's."""
     trial = Trial(simulated(options=(), streams=lambda: Streams(torch.device("meta"))), SMALL)
-    backend, forward = trial.backend, conformance._two_layers(trial, 1.0)[0]
+    backend, forward = trial.backend, conformance.two_layers(trial, 1.0)[0]
     batch = trial.batch([(20, 7), (3, 1)])
     batch.token_ids[0] = ~0
     hidden = forward(replace(batch, carried=torch.zeros(1, dtype=torch.int64, device="meta")))

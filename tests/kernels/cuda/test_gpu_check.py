@@ -1,13 +1,18 @@
 import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from gpu_check import __main__ as command
+from gpu_check import checks, race
+from kvferry.kernels import registry, selection
 from support import plugins
 
 ROOT = Path(__file__).parents[3]
+PLAIN = registry.Candidate("plain", "cpu", "support.gpu:open_simulated", features=tuple(registry.FEATURES))
 pytestmark = pytest.mark.slow
 
 
@@ -19,9 +24,9 @@ def gpu_check(*arguments, **env):
 
 def test_a_rehearsal_passes_a_sound_back_end_and_fails_a_wrong_one(tmp_path):
     path = os.pathsep.join([plugins.register(tmp_path, "SIMULATED", "WRONG"), str(ROOT / "tests")])
-    run = gpu_check("--rehearse", "--backend", "simulated", "--backend", "wrong", PYTHONPATH=path)
+    run = gpu_check("--rehearse", "--backend=simulated", "--backend=wrong", "--family=gemma2", PYTHONPATH=path)
     assert run.returncode == 1, run.stderr
-    assert len(re.findall(r"^passed +simulated", run.stdout, re.M)) == 6, run.stdout + run.stderr
+    assert len(re.findall(r"^passed +simulated", run.stdout, re.M)) == 4, run.stdout + run.stderr
     failed = re.findall(r"^FAILED +(\w+)", run.stdout, re.M)
     assert set(failed) == {"wrong", "in"} and "prefix_prefill gave wrong numbers" in run.stdout
     for figure in (
@@ -31,6 +36,33 @@ def test_a_rehearsal_passes_a_sound_back_end_and_fails_a_wrong_one(tmp_path):
         "transformers 5",
     ):
         assert re.search(figure, run.stdout), run.stdout
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "qwen3_5_moe_text"])
+def test_the_expert_model_and_the_hybrid_are_checked(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(plugins, "PLAIN", PLAIN, raising=False)
+    monkeypatch.syspath_prepend(plugins.register(tmp_path / "plugins", "PLAIN"))
+    monkeypatch.setattr(selection, "failure_of", lambda test, retry=False: None)
+    monkeypatch.setattr(checks, "first_failure", lambda test: None)  # test_backend.py runs those checks
+    monkeypatch.setattr(checks, "ON_CPU", "reference")
+    results = list(checks.check(PLAIN, family, None, str(tmp_path / "model")))
+    assert [passed for passed, _ in results] == [True] * 4, results
+
+
+def test_the_workloads_are_timed_and_profiled(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(selection, "failure_of", lambda test, retry=False: None)
+
+    def job(_deadline, _module, device, engine, *more):
+        race.main(device, "reference", *more)
+        return True
+
+    monkeypatch.setattr(command, "_job", job)
+    arguments = ["--rehearse", "--shape=llama8b", "--part=workloads", "--part=profiles", "--batch-invariant"]
+    monkeypatch.setattr(sys, "argv", ["gpu-check", *arguments])
+    assert command.main() == 0
+    said = capsys.readouterr().out
+    assert re.search(r"llama8b, mixed: [\d.]+ tokens/s, [\d.]+ of batch_invariant's", said), said
+    assert "geometric mean" in said and re.search(r"penalty: \d+ ms, the device busy for \d+%", said), said
 
 
 def test_without_a_gpu_it_says_so():

@@ -88,21 +88,72 @@ def test_each_failure_leads_to_the_next_with_one_line(machine, caplog, card, nee
         choose("cuda", "auto", needs, card)
 
 
+FUSED = {"fused", "fused_residual", "fused_top_p"}
+GRAPHS = {"graphs", "head_graphs"}
+OURS = FUSED | GRAPHS | {"work_lists", "mixed_graphs"}
+HYBRID = replace(SOLAR, features=("experts", "delta_net"))
+
+
 @pytest.mark.parametrize(
     ("card", "libraries", "failing", "options"),
     [
-        (H100, PACKAGES, [], ("fused", "graphs")),
-        (H100, PACKAGES, ["fused"], ("graphs",)),
-        (H100, PACKAGES, ["graphs"], ("fused",)),
-        (A100, ["flashinfer"], [], ("graphs",)),
-        (A100, ["triton"], ["triton"], ("fused",)),
-        (T4, PACKAGES, [], ("graphs",)),  # Triton's compiler is kept away from the old cards
-        (V100, PACKAGES, [], ()),
+        (H100, PACKAGES, [], FUSED | GRAPHS),
+        (H100, PACKAGES, ["fused"], FUSED - {"fused"} | GRAPHS),
+        (H100, PACKAGES, ["graphs"], FUSED | {"head_graphs"}),
+        (A100, ["flashinfer"], [], GRAPHS),
+        (A100, ["triton"], [], OURS),
+        (A100, ["triton"], ["work_lists"], FUSED | GRAPHS),
+        (A100, ["triton"], OURS - {"fused", "graphs"}, {"fused", "graphs"}),
+        (A100, ["triton"], ["triton"], FUSED),
+        (T4, PACKAGES, [], GRAPHS),  # Triton's compiler is kept away from the old cards
+        (V100, PACKAGES, [], set()),
     ],
 )
 def test_speed_ups_are_on_where_they_fit_and_pass(machine, card, libraries, failing, options):
     machine(libraries, failing)
-    assert choose("cuda", "auto", SOLAR, card).options == options
+    assert set(choose("cuda", "auto", SOLAR, card).options) == options
+
+
+def test_one_child_tests_all_the_speed_ups_that_a_model_uses(machine, monkeypatch):
+    machine(["triton"])
+    tests = []
+    monkeypatch.setattr(selection, "failure_of", lambda test, retry=False: tests.append(test))
+    candidate, options = choose("cuda", "auto", HYBRID, H100)
+    assert set(options) == OURS | {"fused_experts", "fused_delta_net"}
+    assert [test.options for test in tests] == [(), options]
+    assert set(tests[1].checks) == {check for each in candidate.options[:-1] for check in each.checks}
+
+
+def test_graphs_are_off_with_the_plain_experts_or_delta_net(machine, caplog):
+    machine(["triton"], ["fused_delta_net"])
+    assert not {"graphs", "mixed_graphs"} & set(choose("cuda", "auto", HYBRID, H100).options)
+    assert "'graphs' needs 'fused_delta_net', which is off" in caplog.text
+    machine(PACKAGES)
+    assert choose("cuda", "auto", HYBRID, T4).options == ("head_graphs",)
+
+
+@pytest.mark.parametrize("changes", [{"features": ("sinks",)}, {"other_heads": ((16, 2, 512),)}], ids=str)
+def test_the_libraries_are_passed_over_for_what_only_our_kernel_has(machine, changes):
+    machine(PACKAGES)
+    assert choose("cuda", "auto", replace(SOLAR, block_size=256, **changes), H100).candidate.name == "triton"
+
+
+@pytest.mark.parametrize(
+    ("card", "failing", "reason"),
+    [
+        (T4, [], "isn't batch-invariant"),
+        (H100, ["batch_invariant"], "batch_invariant failed its self-test"),
+        (H100, ["fused"], "batch_invariant needs 'fused'"),
+    ],
+)
+def test_batch_invariant_is_kept_or_refused(machine, card, failing, reason):
+    needs = replace(SOLAR, batch_invariant=True)
+    machine(PACKAGES, ["graphs"])
+    candidate, options = choose("cuda", "auto", needs, H100)
+    assert candidate.name == "triton" and "batch_invariant" in options
+    machine(PACKAGES, failing)
+    with pytest.raises(NoBackend, match=reason):
+        choose("cuda", "auto", needs, card)
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from kvferry.kernels.cuda import block_copier, store
-from kvferry.kernels.cuda.store import CudaStore
+from kvferry.kernels.cuda.store import CudaStateStore, CudaStore
 from kvferry.kernels.cuda.streams import Streams
-from kvferry.kernels.operands import KVShape
+from kvferry.kernels.operands import KVShape, StateShape
 from support.gpu import CPU, Lane, LateStreams, Mark
 
 SHAPE = KVShape(3, 16, 2, 4, torch.float16)
@@ -76,6 +76,23 @@ def test_scattered_blocks_swap_in_few_large_transfers_and_the_host_never_waits(m
         swap.swap_out([29, 3, 17, 8, 0, 21, 12, 5], [7, 6, 5, 4, 3, 2, 1, 0])
         swap.swap_in([0, 2, 4, 6, 1, 3, 5, 7], [1, 9, 2, 28, 4, 14, 7, 20])
     assert streams.crossings == [4 * SHAPE.block_bytes] * 4
+
+
+def test_state_slots_arrive_whole_though_each_spans_stages_and_slabs(monkeypatch):
+    shape = StateShape(5, 2, 4, 4, 4, 4)
+    monkeypatch.setattr(block_copier, "STAGE_BYTES", shape.slot_bytes * 2 // 5)
+    monkeypatch.setattr(store, "SLAB_BYTES", shape.slot_bytes * 3 // 5)
+    data = torch.randn(4, *shape.portable)
+    for seed in range(5):
+        with LateStreams(seed) as streams:
+            states = CudaStateStore(shape, 4, streams)
+            swap = states.new_swap(3)
+            states.import_slots(range(4), data)
+            with monkeypatch.context() as patch:
+                patch.setattr(Mark, "synchronize", lambda _: pytest.fail("the host waited"))
+                swap.swap_out([3, 0], [0, 2])
+                swap.swap_in([2, 0], [3, 1])
+            assert torch.equal(states.export_slots(range(4)), data[[0, 3, 2, 0]])
 
 
 def test_swap_goes_on_unpinned_when_no_more_can_be_pinned(monkeypatch, caplog):

@@ -1,5 +1,7 @@
 """Our Triton kernels through the real compiler, with the arguments that the back end gives them. None is run."""
 
+import re
+import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,8 +12,8 @@ from triton.backends.compiler import GPUTarget
 
 from kvferry.kernels.conformance import Case, Trial
 from kvferry.kernels.cuda.attention.triton import TritonAttention
-from kvferry.kernels.operands import AttentionLayer, Draw, Norm
-from support.gpu import simulated
+from kvferry.kernels.operands import AttentionLayer, Clamp, DeltaLayer, Draw, Norm, Routing, StateShape
+from support.gpu import FASTEST, INVARIANT, RELEASED, simulated
 
 SMALLEST_SHARED_MEMORY = 99 << 10  # for one block, at capabilities 8.6, 8.9 and 12.0
 GEMMA_27B = Case(32, 16, 128)
@@ -40,8 +42,20 @@ def compile_for(monkeypatch):
     return aim
 
 
-def attend(case, batches, **layer):
-    trial = Trial(simulated(TritonAttention, ("fused",)), case)
+def spilled_bytes(kernel, folder):
+    (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
+    return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def opened(options):
+    backend = simulated(TritonAttention, options)
+    backend.streams.capability = divmod(triton.runtime.driver.active.get_current_device(), 10)
+    return backend
+
+
+def attend(case, batches, options=RELEASED, **layer):
+    trial = Trial(opened(options), case)
     backend, layer = trial.backend, AttentionLayer(1, 1, case.heads, 0.1, **layer)
     store = backend.new_store(trial.shape, 2)
     for spans in batches:
@@ -72,6 +86,43 @@ def test_every_kernel_compiles(compile_for, capability, dtype):
         assert ("mma" in kernel.asm["ptx"]) == (dtype != torch.float32), "16-bit products belong on tensor cores"
 
 
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_later_kernels_compile_and_spill_no_registers(compile_for, tmp_path, capability):
+    compiled, dtype = compile_for(capability), torch.bfloat16
+
+    def zeros(*size):
+        return torch.zeros(size, dtype=dtype)
+
+    norm = Norm(torch.ones(512), 1e-6)
+    gemma_4 = {"rotary": torch.zeros(99, 2, 64), "query_norm": norm, "key_norm": norm, "value_norm": norm}
+    attend(replace(GEMMA_27B, dtype=dtype), [[(9, 40)], [(3, 1)] * 4], FASTEST, soft_cap=50.0)
+    attend(replace(GEMMA_27B, dtype=dtype), [[(9, 40)]], INVARIANT, soft_cap=50.0)
+    attend(Case(64, 8, 64, dtype=dtype), [[(9, 40)]], FASTEST, sinks=torch.zeros(64), shared_kv=True)
+    attend(Case(24, 4, 256, dtype=dtype), [[(9, 40)]], FASTEST)
+    trial = attend(Case(16, 2, 512, dtype=dtype, features=("delta_net",)), [[(9, 40)]], FASTEST, **gemma_4)
+
+    backend, shape = trial.backend, StateShape(2, 16, 48, 128, 128, 4)
+    layer = DeltaLayer(1, torch.zeros(4, 10_240), torch.zeros(48), torch.zeros(48), norm)
+    states = backend.new_state_store(shape, 1)
+    backend.delta_net(zeros(3, sum(shape.projected_widths)), states, layer, trial.batch([(0, 3)]))
+    up, down = backend.new_matrix_stack(32, 192, 576, dtype, True), backend.new_matrix_stack(32, 576, 192, dtype)
+    for rows in (1, 200, 600):
+        backend.experts(zeros(rows, 576), zeros(rows, 32), up, down, Routing(4, Clamp(7.0, 1.702)), zeros(rows, 576))
+    backend.norm_add_norm(zeros(2, 4608), norm, zeros(2, 4608), norm)
+    backend.multiply(zeros(2, 64), zeros(2, 1), sigmoid=True)
+    backend.draw(torch.zeros(1, 256_000), [Draw(0, 1.0, top_p=0.9)])
+    opened(INVARIANT).linear(zeros(200, 576), backend.new_matrix(1000, 576, dtype), add_to=zeros(200, 1000))
+
+    kernels = list(compiled.values())
+    assert {each.name for each in kernels} == {
+        *("attend", "merge_listed", "rotate_and_cache", "add_and_norm", "multiply", "sample", "redraw"),
+        *("convolve", "recur", "finish", "route", "group", "multiply_tiles", "combine"),
+    }
+    assert [each.name for each in kernels if spilled_bytes(each, tmp_path)] == []
+    assert [each.name for each in kernels if each.metadata.shared > SMALLEST_SHARED_MEMORY] == []
+    assert all("mma" in each.asm["ptx"] for each in kernels if each.name in ("attend", "multiply_tiles"))
+
+
 @pytest.mark.parametrize(
     "case", [Case(8, 1, 64), Case(32, 8, 128), Case(8, 4, 256), Case(8, 4, 256, kv_dtype=torch.float32)], ids=str
 )
@@ -81,11 +132,13 @@ def test_the_tiles_fit_the_smallest_shared_memory(compile_for, case):
     assert 0 < max(kernel.metadata.shared for kernel in compiled.values()) <= SMALLEST_SHARED_MEMORY
 
 
-def test_no_batch_needs_a_kernel_that_a_first_prefill_and_decode_did_not(compile_for):
+@pytest.mark.parametrize("options", [RELEASED, FASTEST, INVARIANT], ids=["released", "fastest", "invariant"])
+def test_no_batch_needs_a_kernel_that_the_profile_run_did_not(compile_for, options):
     compiled, case = compile_for(90), replace(GEMMA_27B, dtype=torch.bfloat16)
-    attend(case, [[(0, 5)], [(5, 1)]], soft_cap=50.0)
+    attend(case, [[(0, 5)], [(5, 1)], [(3, 1)] * 33], options, soft_cap=50.0)
     at_start = set(compiled)
     prefix_hits = [[(32, 16)], [(16, 2), (0, 1), (99, 33)], [(0, 512)]]
     for window in (1, 16, 4095):
-        attend(case, [*prefix_hits, *([(3, 1)] * count for count in (1, 3, 16, 33))], soft_cap=50.0, window=window)
+        decodes = [[(3, 1)] * count for count in (1, 3, 16, 33)]
+        attend(case, [*prefix_hits, *decodes], options, soft_cap=50.0, window=window)
     assert set(compiled) == at_start

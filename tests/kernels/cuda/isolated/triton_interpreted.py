@@ -1,22 +1,32 @@
 """Our Triton kernels in Triton's interpreter. Its bfloat16 products are wrong, so that type is only compiled."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from gpu_check import tune
 from kvferry.engine import LLM, SamplingParams
-from kvferry.kernels import selection
-from kvferry.kernels.conformance import ALL_CHECKS, Case, Trial
+from kvferry.kernels import registry, selection
+from kvferry.kernels.conformance import ALL_CHECKS, Case, Trial, WrongNumbers
+from kvferry.kernels.cuda.attention.tiles import Tiles, save_table, table_path
+from kvferry.kernels.cuda.attention.triton import Call
+from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.devices import Placement
-from kvferry.kernels.operands import Draw
+from kvferry.kernels.operands import Draw, Routing
+from kvferry.kernels.registry import Candidate
 from support import plugins
-from support.gpu import open_interpreted
+from support.gpu import CHECKS, FASTEST, INVARIANT, RELEASED, TRITON, open_interpreted
 from support.models import greedy, judge, largest_error, random_prompt, tiny
 
 WINDOWED_AND_CAPPED = ((True, True),)
+# Every launch takes milliseconds here, so these have one head of each kind that takes a program.
+SMALL = Case(3, 1, 16, dtype=torch.float16, masks=((False, False), (True, True)), state=(1, 3, 12, 20, 4))
+HYBRID = replace(SMALL, features=("experts", "delta_net", "multiply"), state=(1, 1, 8, 8, 4))
 
 
-def trial(case):
-    backend = open_interpreted(Placement(options=("fused", "graphs"), strict=True))
+def trial(case, options=RELEASED):
+    backend = open_interpreted(Placement(options=options, strict=True))
     backend.streams.multiprocessors = 6  # three parts to a sequence, where there are four
     return Trial(backend, case)
 
@@ -38,6 +48,73 @@ def test_the_conformance_suite(check, dtype):
 @pytest.mark.parametrize("check", ["prefix_prefill", "decode", "rotate_and_cache"])
 def test_other_shapes(check, case):
     ALL_CHECKS[check](trial(case))
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        *("experts", "routes", "delta_net", "multiply", "sinks", "partial_rotary", "value_norm", "shared_kv"),
+        *("prefill", "prefix_prefill", "decode", "work_lists", "residual", "draw", "top_p", "head_graphs"),
+    ],
+)
+def test_the_later_speed_ups(check):
+    CHECKS[check](trial(replace(SMALL, features=("sinks",)), FASTEST))
+
+
+@pytest.mark.parametrize(
+    ("check", "case", "options"),
+    [
+        ("delta_net", Case(state=(2, 2, 16, 8, 3)), FASTEST),
+        ("sinks", Case(4, 2, 16), RELEASED),
+        ("sinks", Case(4, 2, 16), INVARIANT),
+        ("work_lists", Case(4, 2, 16, masks=((False, False), (True, False))), FASTEST),
+        ("work_lists", Case(19, 1, 12, 48, masks=WINDOWED_AND_CAPPED), FASTEST),
+        ("prefix_prefill", Case(1, 1, 512, dtype=torch.float16, masks=((True, False),)), FASTEST),
+        ("activations", SMALL, INVARIANT),
+    ],
+)
+def test_the_later_speed_ups_at_other_shapes(check, case, options):
+    CHECKS[check](trial(case, options))
+
+
+def test_graphs_replay_mixed_and_speculative_steps_of_a_hybrid(monkeypatch):
+    monkeypatch.setattr("kvferry.kernels.cuda.graphs.MIXED_BUCKETS", ())
+    monkeypatch.setattr("kvferry.kernels.cuda.backend.buckets", lambda _: [1])
+    each = trial(HYBRID, FASTEST)
+    CHECKS["mixed_graphs"](each)
+    assert each.backend.streams.replays == 8  # of each step, for its states and for its result
+
+
+def test_batch_invariant_gives_the_same_bits_in_any_batch_and_the_default_does_not():
+    CHECKS["invariance"](trial(HYBRID, INVARIANT))
+    with pytest.raises(WrongNumbers):
+        CHECKS["invariance"](trial(SMALL, FASTEST))
+
+
+def test_tuning_keeps_the_quickest_sound_tiles_and_the_next_start_uses_them(monkeypatch, capsys):
+    quick, unsound = Tiles(32, 32, 4, 2), Tiles(16, 24, 4, 2)
+    monkeypatch.setattr(tune, "STEPS", {"prefill": [(1, 70, 40)]})
+    monkeypatch.setattr(tune, "CANDIDATES", {"prefill": [Tiles(64, 16, 4, 2), quick, unsound]})
+    backend = trial(SMALL, FASTEST).backend
+    table = backend.attention.table
+    monkeypatch.setattr(tune, "_seconds", lambda *_: {quick: 2, unsound: 1}.get(*table.values(), 3))
+    tune.tune(backend, SMALL, capped=False)
+    assert list(table.values()) == [quick] and "1.50 times" in capsys.readouterr().out
+
+    save_table(backend.streams.card, table)
+    restarted, used, launch = trial(SMALL, FASTEST), [], Call.launch
+    table_path(backend.streams.card).unlink()
+    monkeypatch.setattr(Call, "launch", lambda *given, **more: used.append(given[2]) or launch(*given, **more))
+    CHECKS["prefix_prefill"](restarted)
+    assert used[0] == quick
+
+
+def test_rows_of_nans_choose_experts_that_exist_and_end_a_draw():
+    backend = trial(SMALL, FASTEST).backend
+    up, down = (backend.new_matrix_stack(3, 16, 16, torch.float32, gated) for gated in (True, False))
+    scores = torch.tensor([[torch.nan] * 3, [1.0, 2.0, 3.0]])
+    assert not backend.experts(torch.ones(2, 16), scores, up, down, Routing(2, "silu"))[1].any()
+    assert backend.draw(torch.full((1, 50), torch.nan), [Draw(0, 1.0, top_p=0.5)])[0] in range(50)
 
 
 def test_draws_across_several_tiles_of_the_vocabulary():
@@ -62,3 +139,19 @@ def test_a_tiny_gemma_2_generates_through_them(tmp_path, monkeypatch):
             assert largest_error(judge(tiny("gemma2")), output) < 1e-3
         assert (backend.name, backend.options) == ("interpreted", {"fused", "graphs"})
         assert backend.streams.replays >= 8 and llm.counters.cached_tokens == 32
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss"])
+def test_experts_and_hybrids_generate_through_every_speed_up(monkeypatch, name):
+    options = tuple(option for option in TRITON.options if option.name in FASTEST)
+    candidate = Candidate("interpreted", "cpu", plugins.INTERPRETED.opener, options=options, features=TRITON.features)
+    monkeypatch.setattr(registry, "candidates", lambda: [candidate])
+    monkeypatch.setattr(selection, "failure_of", lambda test, retry=False: None)
+    monkeypatch.setattr(Streams, "multiprocessors", property(lambda _: 1, lambda *_: None), raising=False)
+    settings = {"max_model_len": 32, "max_num_seqs": 1, "max_num_batched_tokens": 4, "num_kv_blocks": 16}
+    with LLM(tiny(name), skip_tokenizer_init=True, **settings) as llm:
+        (output,) = llm.generate(random_prompt(6), greedy(2), use_tqdm=False)
+        assert largest_error(judge(tiny(name)), output) < 1e-3
+        backend = llm.engine.executor.runner.backend
+        assert backend.options >= {"fused_experts", "mixed_graphs"}
+        assert backend.streams.replays == 3 + 2  # the steps, and the head
