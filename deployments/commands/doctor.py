@@ -18,7 +18,7 @@ from kvferry.kernels import driver, nvml, registry
 from kvferry.kernels.host import processor, usable_cores, usable_memory
 from kvferry.kernels.platforms import choose_platform
 from kvferry.kernels.registry import OPERATIONS, Candidate, Gpu, Needs
-from kvferry.kernels.selection import CORE_CHECKS
+from kvferry.kernels.selection import CORE_CHECKS, option_failures
 from kvferry.kernels.selftest import verdicts
 from kvferry.kernels.selftest.process import START_SECONDS, SelfTest, ending, first_failure
 
@@ -81,10 +81,9 @@ def _examine(candidate: Candidate, needs: Needs, gpu: Gpu | None, no_device: str
         finding.features |= {check: True for check in test.checks[:passed] if check in finding.features}
         test = test._replace(checks=test.checks[passed + 1 :])
     finding.status, reasons = "failed" if failures else "passed", list(map(str, failures))
-    for option in () if failures else candidate.options_for(gpu):
-        failure = first_failure(test._replace(checks=(*option.checks, *needs.features), options=(option.name,)))
-        finding.options[option.name] = not failure
-        reasons += [f"the speed-up '{option.name}' is off: {failure}"] if failure else []
+    options = {} if failures else option_failures(test, first_failure)
+    finding.options = {name: not why for name, why in options.items()}
+    reasons += [f"the speed-up '{name}' {why}" for name, why in options.items() if why]
     return replace(finding, reason="; ".join(reasons) or None)
 
 

@@ -70,7 +70,7 @@ def test_with_a_model_and_a_gpu_it_tests_what_a_replica_would(monkeypatch, capsy
 
     def first_failure(test):
         tests.append(test)
-        return Failure("capture", "hung for 120 s") if test.options == ("graphs",) else None
+        return Failure("capture", "hung for 120 s") if "graphs" in test.options else None
 
     monkeypatch.setattr(doctor, "first_failure", first_failure)
     monkeypatch.setattr(doctor, "_first_gpu", lambda: (Gpu("A100", (8, 0), 80 << 30), None, "13.0"))
@@ -80,7 +80,10 @@ def test_with_a_model_and_a_gpu_it_tests_what_a_replica_would(monkeypatch, capsy
     assert {test.needs for test in tests} == {registry.Needs(6, 3, 16, 32, "bfloat16", "bfloat16", masks)}
     table = capsys.readouterr().out
     assert re.search(
-        r"triton +cuda +passed( +ok){6}\n +with fused\n +the speed-up 'graphs' is off: capture hung", table
+        r"triton +cuda +passed( +ok){6}\n +with fused, fused_residual, fused_top_p, head_graphs, work_lists\n"
+        r" +the speed-up 'graphs' failed its self-test: capture hung for 120 s; "
+        r"the speed-up 'mixed_graphs' needs 'graphs', which is off",
+        table,
     )
     assert re.search(r"xformers +cuda +unavailable.*\n +it has no soft cap", table)
 
