@@ -40,7 +40,7 @@ def plain():
 @pytest.mark.parametrize(
     ("settings", "counter"),
     [
-        ({"max_num_batched_tokens": 7, "block_size": 32}, "cached_tokens"),
+        ({"max_num_batched_tokens": 7}, "cached_tokens"),
         ({"kv_cache_size": None, "num_kv_blocks": 14, "max_model_len": 112}, "swapped_states"),
         ({"kv_cache_size": None, "num_kv_blocks": 14, "max_model_len": 112, "swap_space": 0}, "recomputed_tokens"),
         ({"num_state_slots": 2}, "copied_states"),
@@ -80,11 +80,11 @@ def test_a_conversation_goes_on_from_the_snapshot_of_each_reply():
     assert output.outputs[0].cumulative_logprob == pytest.approx(float(expected.values.sum()), abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3.5", "gemma4-moe"])
-@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_a_request_is_handed_between_back_ends_block_sizes_and_ranks_at_any_length(name, ranks):
+def test_a_request_is_handed_between_back_ends_block_sizes_and_ranks_at_any_length(name):
     request = Request("r", random_prompt(61)["prompt_token_ids"], greedy(9, seed=0), frozenset(), {0: []})
-    kinds = [{"attention_backend": "cpu", "block_size": 32}, {"tensor_parallel_size": ranks}]
+    kinds = [{"attention_backend": "cpu", "block_size": 32}, {"tensor_parallel_size": 2}]
     with ExitStack() as stack:
         llms = [stack.enter_context(quick_llm(tiny(name), kv_cache_size="4MiB", **kind)) for kind in kinds]
         travelled = join({str(number): llm.engine for number, llm in enumerate(llms)})

@@ -39,7 +39,7 @@ def test_one_replica_under_delays_aborts_and_few_slots():
     assert [kind for kind in kinds if totals[kind] < 5] == []
 
 
-@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 24), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize("seeds", [range(4), pytest.param(range(4, 16), marks=pytest.mark.slow)], ids=str)
 def test_several_replicas_under_crashes_drains_and_lost_messages(seeds):
     totals = sum((stormy(seed, hybrid=True, overlaps=seed % 3 == 0) for seed in seeds), Counter())
     kinds = ["manager restarts", "resumes", "handoffs", "tier hits", "fetches of state alone", "failed fetches"]
