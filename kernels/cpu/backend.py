@@ -145,9 +145,9 @@ class CpuBackend(QuantizingBackend):
         assert isinstance(store, CpuStore)
         shape, (rows, width) = store.shape, _checked(qkv).shape
         queries = self._launcher.output(rows, layer.heads * shape.head_dim)
-        rotary = (None, 0) if layer.rotary is None else (_checked(layer.rotary), layer.rotary.shape[-1])
+        pairs = 0 if layer.rotary is None else _checked(layer.rotary).shape[-1]
         arguments = [*store.arguments(layer)]
-        arguments += rowwise.RotateArguments[Argument](qkv, width, queries, *rotary, layer.shared_kv)
+        arguments += rowwise.RotateArguments[Argument](qkv, width, queries, layer.rotary, pairs, layer.shared_kv)
         for norm in (layer.query_norm, layer.key_norm, layer.value_norm):
             arguments += rowwise.HeadNorm[Argument](norm.weight, float(norm.eps)) if norm else (None, 0)
         header = self._launcher.by_spans(rowwise.rotate_and_cache, shape.head_dim, shape.dtype, repeats=shape.kv_heads)

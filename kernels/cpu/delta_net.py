@@ -142,8 +142,8 @@ class _DeltaNet:
                     weights = self.given.conv.as_pointer(F32) + (self.all_channels * tap + start + at)
                     total = code.fma((inputs + (at + tap * self.channels + own)).load(mask), weights.load(mask), total)
                 (mixed + (at + own)).store(numerics.activate(total, "silu"), mask)
-        for vector, length in ((mixed, dim**-0.5), (mixed + dim, 1.0)):
-            factor = length / code.intrinsic("sqrt", numerics.total(vector, dim, about=code.value(0.0)) + L2_EPS)
+        for vector, size in ((mixed, dim**-0.5), (mixed + dim, 1.0)):
+            factor = size / code.intrinsic("sqrt", numerics.total(vector, dim, about=code.value(0.0)) + L2_EPS)
             for at, mask in code.vectors(dim):
                 (vector + at).store((vector + at).load(mask) * factor, mask)
 

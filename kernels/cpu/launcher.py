@@ -20,7 +20,7 @@ from kvferry.kernels.operands import Batch, Ints
 from kvferry.kernels.pages import zeroed
 
 SPAN_ROWS = 32  # enough queries to repay the widening of their keys and values
-NO_STEP = Step._make([0] * len(Step._fields))
+NO_STEP = Step[int]._make([0] * len(Step._fields))
 
 
 class Launcher:
@@ -104,6 +104,8 @@ class Launcher:
         return Program(recording.operations, self.pool.threads, keep=recording.memory), first_rows
 
     def _run(self, program: Program, over: Batch | int) -> None:
+        if not (over if isinstance(over, int) else over.rows):
+            return None  # no operation would write its count, and those after it would go by the last run's
         if isinstance(over, int):
             return self.pool.run(program, NO_STEP._replace(rows=over))
         spans = over.starts

@@ -27,7 +27,7 @@ class _Pairs(NamedTuple):
     places: Tensor
     blocks: Tensor
     # Only the step itself finds these two.
-    count: Tensor
+    pair_count: Tensor
     block_count: Tensor
 
 
@@ -110,7 +110,7 @@ def _rounded_pairs(launcher: Launcher, x: Tensor, matrix: CpuMatrix, pairs: _Pai
     if not isinstance(matrix, IntegerMatrix):
         return x
     y = launcher.output(pairs.rows, pairs.top_k * _rounded_width(matrix))
-    header = launcher.by_count(pairs.count, integer_product.round_inputs, matrix.coding, per_item=ROWS_PER_ITEM)
+    header = launcher.by_count(pairs.pair_count, integer_product.round_inputs, matrix.coding, per_item=ROWS_PER_ITEM)
     launcher.launch(header, RoundArguments[Argument](x, y, matrix.inputs), pairs.rows)
     return y
 
@@ -128,7 +128,7 @@ def _routed_product(
     y = launcher.output(pairs.rows, pairs.top_k * matrix.outputs)
     sizes = (matrix.inputs, matrix.outputs, matrix.items, block_rows)
     tables = (table("data"), table("bias"))
-    arguments = ProductArguments[Argument](x, *tables, y, *sizes, 0, False, pairs.blocks, pairs.count)
+    arguments = ProductArguments[Argument](x, *tables, y, *sizes, 0, False, pairs.blocks, pairs.pair_count)
     header = launcher.by_count(pairs.block_count, kernel, form, activation, matrix.gated, True, repeats=matrix.items)
     launcher.launch(header, (*arguments, *more), pairs.rows)
     return y
