@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
+import torch_xla
 from torch import Tensor
 
 from kvferry.kernels.contract import KVStore
@@ -23,11 +24,13 @@ class XlaStore(KVStore):
         zeros = torch.zeros(1 + num_blocks, *shape.portable[2:], dtype=shape.dtype)
         self.pages = [zeros.to(device) for _ in range(2 * shape.layers)]
         self._programs: dict[tuple[Operation, int], Program] = {}
+        self._is_pending = False  # a write outside a compiled step has yet to run
 
     def write(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         """Slots that are on the device already are those of a padded pass, which count the scratch block."""
         if slots.is_cpu:
             slots = (slots + self.shape.block_size).int().to(self._device)
+            self._is_pending = True
         for index, rows in enumerate((keys, values), 2 * layer):
             pages = self.pages[index]
             self.pages[index] = pages.flatten(0, 1).index_put((slots,), rows.to(pages.dtype)).view(pages.shape)
@@ -63,6 +66,9 @@ class XlaStore(KVStore):
         return jobs
 
     def _run(self, operation: Operation, *arguments: Tensor) -> list[Tensor]:
+        if self._is_pending:  # a compiled graph takes only computed inputs
+            torch_xla.sync(wait=True)
+            self._is_pending = False
         return self._program(operation, *arguments)(*arguments)
 
     def _program(self, operation: Operation, *examples: Tensor) -> Program:

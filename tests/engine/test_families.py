@@ -61,7 +61,8 @@ def test_matches_transformers_cold_cached_and_swapped(name, backend):
         assert (llm.counters.swapped_states > 0) == (name in HYBRIDS)
 
 
-@pytest.mark.parametrize("name", quick_only(FAMILIES, ("gemma2", "gpt2")))
+# These three have every later kind of layer. test_sharding.py splits each later family, without starting processes.
+@pytest.mark.parametrize("name", quick_only([*TINY, "gpt-oss", "gemma4-moe", "qwen3-next"], ("gemma2", "gpt2")))
 def test_matches_transformers_on_two_ranks(name):
     with cramped(name, tensor_parallel_size=2) as llm:
         check_cold_cached_and_swapped(llm, judge(tiny(name)))

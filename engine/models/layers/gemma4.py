@@ -72,7 +72,7 @@ class Gemma4FeedForwardSpec(PartSpec):
         return self.embedding is not None
 
     def weights(self, layer: LayerSources) -> dict[str, Source]:
-        sources = prefixed("mlp.", self.mlp.weights(layer)) | {
+        sources: dict[str, Source] = prefixed("mlp.", self.mlp.weights(layer)) | {
             "mlp.norm": layer.norm("pre_feedforward_layernorm"),
             "sum_norm": layer.norm("post_feedforward_layernorm"),
             "factor": layer.vector("layer_scalar", 1),
