@@ -80,7 +80,7 @@ def conversation(given: pb.Conversation, limits: LimitSettings) -> Conversation:
         Tool(tool.name, _optional(tool, "description"), schema or None, tool.strict)
         for tool, schema in zip(given.tools, schemas, strict=True)
     ]
-    tool_choice = _one_of(given, "tool_choice", ToolChoice) or "auto"
+    tool_choice: ToolChoice = _one_of(given, "tool_choice", ToolChoice) or "auto"
     parallel = _optional(given, "parallel_tool_calls") is not False
     use = ToolUse(tools, tool_choice, list(given.allowed_tools) or None, parallel)
     effort, budget = _one_of(given, "reasoning_effort", Effort), _optional(given, "thinking_token_budget")
