@@ -27,8 +27,8 @@ def thinking() -> None:
         _expect(call.get("reasoning") and _arguments(call) == [{"city": "Paris"}], "thinking and then a call")
         question = {"role": "user", "content": 'What is the capital of Italy? Answer in JSON, with the key "city".'}
         form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
-        answer = _chat(client, [system, question], response_format=form, thinking_token_budget=BUDGET)
-        _expect(0 < answer["reasoning_tokens"] <= BUDGET, "thinking within the budget")
+        answer = _chat(client, [question], response_format=form, thinking_token_budget=BUDGET)
+        _expect(answer.get("reasoning") and answer["reasoning_tokens"] <= BUDGET, "thinking within the budget")
         _expect(json.loads(answer["content"]) == {"city": "Rome"}, "an answer within the schema")
 
 
