@@ -16,14 +16,14 @@ pytestmark = pytest.mark.slow
 
 TEMPLATE = "{{ tools }}<tool_call><function=<parameter={{ messages[0].content }}<think>\n"
 TOOLS = [
-    {"name": "write", "parameters": {"properties": {"text": {"type": "string", "minLength": 300, "maxLength": 300}}}}
+    {"name": "write", "parameters": {"properties": {"text": {"type": "string", "minLength": 1400, "maxLength": 1400}}}}
 ]
 TOOLS[0]["parameters"]["required"] = ["text"]
-CALLS = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 1, "max_tokens": 1200}
+CALLS = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 1, "max_tokens": 5000}
 # When they are disturbed, the first two are thinking, one with a grammar and one without, and the third is calling.
 REQUESTS = [
-    CALLS | {"thinking_token_budget": 250},
-    {"thinking_token_budget": 250, "seed": 2, "max_tokens": 300, "ignore_eos": True},
+    CALLS | {"thinking_token_budget": 2000},
+    {"thinking_token_budget": 2000, "seed": 2, "max_tokens": 2050, "ignore_eos": True},
     CALLS | {"thinking_token_budget": 2},
 ]
 
@@ -39,8 +39,8 @@ def read(rpc, options, pieces):
 
 
 def test_a_drain_and_a_crash_change_no_thinking_and_no_call(ray):
-    engine = {"num_kv_blocks": 400, "max_model_len": 1600, "threads": 1}
-    model = {"model": str(tiny_chat_model("llama")), "chat_template": TEMPLATE}
+    engine = {"num_kv_blocks": 2400, "max_model_len": 5400, "threads": 1}
+    model = {"model": str(tiny_chat_model("gemma2")), "chat_template": TEMPLATE}
     config = faulty_config(**model, engine=engine, pools={"main": {"min_replicas": 2}})
     with ray.serve(config) as server, Client(server.grpc_target) as rpc, ThreadPoolExecutor(3) as threads:
 
@@ -49,15 +49,14 @@ def test_a_drain_and_a_crash_change_no_thinking_and_no_call(ray):
             results = [threads.submit(read, rpc, *pair) for pair in zip(REQUESTS, streams, strict=True)]
             if disturb:
                 wait_for(lambda: all(streams) and any(piece.tool_calls for piece in streams[2]), "the call to begin")
-                busy = [replica for replica in server.serving() if replica["running"]]
-                for replica in busy:
-                    disturb(replica)
+                disturb([replica for replica in server.serving() if replica["running"]])
             return [result.result() for result in results]
 
         expected = replies()
-        assert [250 <= reply["thought"] < 265 for reply in expected] == [True, True, False] and expected[1]["text"]
-        assert [len(json.loads(reply["arguments"])["text"]) for reply in expected[::2]] == [300, 300]
-        assert replies(server.drain) == expected and server.counters()["migrations"] > 0
+        assert [2000 <= reply["thought"] < 2030 for reply in expected] == [True, True, False] and expected[1]["text"]
+        assert [len(json.loads(reply["arguments"])["text"]) for reply in expected[::2]] == [1400, 1400]
+        assert replies(lambda busy: server.drain(max(busy, key=lambda replica: replica["running"]))) == expected
+        assert server.counters()["migrations"] > 0
         wait_for(lambda: len(server.serving()) == len(server.cluster()["replicas"]) == 2, "two replicas")
-        assert replies(lambda replica: os.kill(replica["pid"], signal.SIGKILL)) == expected
+        assert replies(lambda busy: [os.kill(replica["pid"], signal.SIGKILL) for replica in busy]) == expected
         assert server.counters()["resumes"] > 0
