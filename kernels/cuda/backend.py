@@ -128,9 +128,9 @@ class CudaBackend(QueuedBackend, ReferenceBackend):
         if self._ranks <= 2 or INVARIANT not in self._speedups:
             return super().all_reduce(x, add_to)
         # NCCL's order of summing depends on the tensor's size. With two ranks there is only one order.
-        parts = x.new_empty(self._ranks * len(x), *x.shape[1:])
-        distributed.all_gather_into_tensor(parts, x.contiguous())
-        total = reduce(torch.add, parts.chunk(self._ranks))
+        parts = [torch.empty_like(x) for _ in range(self._ranks)]
+        distributed.all_gather(parts, x)
+        total = reduce(torch.add, parts)
         return total if add_to is None else add_to.add_(total)
 
     def linear(

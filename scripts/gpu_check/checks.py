@@ -64,15 +64,15 @@ def check(candidate: Candidate, family: str, gpu: Gpu | None, folder: str) -> It
     least_at_end = layout.blocks_for(PROMPT_TOKENS + LONG_REPLY_TOKENS) + windows
     blocks = min(2 * layout.peak_blocks(PROMPT_TOKENS), 2 * least_at_end - 1)
     settings |= shared | {"attention_backend": candidate.name, "max_num_seqs": 4, "max_num_batched_tokens": CHUNK}
-    slots = {"num_state_slots": 24} if "delta_net" in needs.features else {}
+    settings |= {"num_state_slots": 24} if "delta_net" in needs.features else {}
     with (
-        LLM(folder, num_kv_blocks=blocks, **settings, **slots) as ours,
+        LLM(folder, num_kv_blocks=blocks, **settings) as ours,
         LLM(folder, device="cpu", attention_backend=ON_CPU, kv_cache_size="64MiB", threads=1, **shared) as on_cpu,
     ):
         yield _generate(ours, judge, dtype)
         yield _hand_over(ours, on_cpu, judge, dtype)
     if INVARIANT in candidate.options and not old:
-        with LLM(folder, num_kv_blocks=4 * blocks, batch_invariant=True, **settings, **slots) as invariant:
+        with LLM(folder, num_kv_blocks=4 * blocks, batch_invariant=True, **settings) as invariant:
             yield _same_bits(invariant)
 
 

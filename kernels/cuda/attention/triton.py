@@ -127,7 +127,8 @@ class TritonAttention(PagedAttention):
     def _mixed(self, call: Call) -> Tensor:
         heads, kv_heads = call.heads, call.kv_heads
         long, short = self._tiles(heads, "prefill"), self._tiles(heads, "decode")
-        short = short._replace(rows=min(2 * short.rows, max(short.rows, long.rows)))  # with room for draft tokens
+        if heads.itemsize == 2:  # room for draft tokens, which float32 has no registers for
+            short = short._replace(rows=min(2 * short.rows, max(short.rows, long.rows)))
         window = call.layer.window or NO_WINDOW
         division = Division(heads.share, long.rows, short.rows, window, triton.cdiv(self._programs, kv_heads))
         work = self._work_list(division, call.step)

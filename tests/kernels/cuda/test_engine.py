@@ -225,7 +225,7 @@ def test_the_dtype_is_one_that_the_card_and_the_model_can_bear(card, tmp_path, c
 
 
 def test_batch_invariant_takes_a_back_end_that_keeps_it_or_is_refused():
-    _, llm = generate("llama", random_prompt(5), greedy(1), batch_invariant=True)
-    assert llm.engine.executor.runner.backend.name == "cpu"
+    with LLM(tiny("llama"), batch_invariant=True, num_kv_blocks=64, **SMALL) as llm:
+        assert llm.engine.executor.runner.backend.name == "cpu"
     with pytest.raises(ConfigError, match="'simulated' can't be used: it isn't batch-invariant"):
         LLM(tiny("llama"), batch_invariant=True, attention_backend="simulated", **SMALL)

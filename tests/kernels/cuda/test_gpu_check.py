@@ -8,8 +8,10 @@ import pytest
 
 from gpu_check import __main__ as command
 from gpu_check import checks, race
+from kvferry.engine import LLM
 from kvferry.kernels import registry, selection
 from support import plugins
+from support.models import random_model
 
 ROOT = Path(__file__).parents[3]
 PLAIN = registry.Candidate("plain", "cpu", "support.gpu:open_simulated", features=tuple(registry.FEATURES))
@@ -47,6 +49,14 @@ def test_the_expert_model_and_the_hybrid_are_checked(tmp_path, monkeypatch, fami
     monkeypatch.setattr(checks, "ON_CPU", "reference")
     results = list(checks.check(PLAIN, family, None, str(tmp_path / "model")))
     assert [passed for passed, _ in results] == [True] * 4, results
+
+
+@pytest.mark.parametrize(("name", "same"), [("cpu", True), ("reference", False)])
+def test_the_check_of_equal_bits_tells_an_invariant_back_end_from_another(tmp_path, monkeypatch, name, same):
+    monkeypatch.setattr(selection, "failure_of", lambda test, retry=False: None)
+    random_model("llama", vocab_size=checks.VOCABULARY, max_position_embeddings=512).save_pretrained(tmp_path)
+    with LLM(tmp_path, attention_backend=name, skip_tokenizer_init=True, num_kv_blocks=64) as llm:
+        assert checks._same_bits(llm)[0] == same
 
 
 def test_the_workloads_are_timed_and_profiled(tmp_path, monkeypatch, capsys):
