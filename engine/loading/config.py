@@ -31,6 +31,7 @@ UNSUPPORTED = {
 }
 # Keys outside the config classes that are read elsewhere, or that say nothing of the computation.
 HARMLESS = {
+    *("pretraining_tp", "max_window_layers"),
     *("model_type", "auto_map", "head_dim", "is_causal", "sliding_window_pattern", "transformers_weights"),
     *("original_max_position_embeddings", "gradient_checkpointing", "task_specific_params", "cache_implementation"),
     *("n_ctx", "prefix", "activation_dropout", "is_llama_config", "transformers.js_config", "unsloth_version"),
