@@ -54,7 +54,7 @@ class AgentFigures(TypedDict):
 
 
 def measure(server: "ServedTarget", rounds: int) -> dict[str, AgentFigures]:
-    _run_round(server, turns=2, system_tokens=TURN_TOKENS)  # a warm-up, which also starts the response store
+    _run_round(server, turns=1, system_tokens=TURN_TOKENS)  # a warm-up, which also starts the response store
     results = []
     for _ in range(rounds):
         results.append(_run_round(server, TURNS, SYSTEM_TOKENS))

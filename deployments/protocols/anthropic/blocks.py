@@ -38,7 +38,7 @@ class TextSource(BaseModel):
 
 class DocumentBlock(BaseModel):
     type: Literal["document"]
-    source: Annotated[TextSource, known_type(TextSource, "This model reads text only. Give the document's text.")]
+    source: Annotated[TextSource, known_type(TextSource, "kvferry serves only text. Give the document's text.")]
     title: str | None = None
     context: str | None = None
 

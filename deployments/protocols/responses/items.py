@@ -23,7 +23,7 @@ class RefusalPart(BaseModel):
 
 
 AnyPart = TextPart | RefusalPart
-Part = Annotated[AnyPart, Field(discriminator="type"), known_type(AnyPart, "This model reads text only. Give text")]
+Part = Annotated[AnyPart, Field(discriminator="type"), known_type(AnyPart, "kvferry serves only text. Give text")]
 Parts = Annotated[list[Part], Field(fail_fast=True), text_as(lambda text: {"type": "text", "text": text}, Part)]
 
 

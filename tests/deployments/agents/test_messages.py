@@ -201,7 +201,7 @@ def test_a_client_that_hangs_up_in_a_silence_aborts_its_request(http, gateway, p
         ({"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, "Give it the role assistant"),
         (
             {"messages": [{"role": "user", "content": [{"type": "document", "source": {"type": "base64"}}]}]},
-            "text only",
+            "only text",
         ),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "give a tool with an input_schema"),
         ({"tools": [CLOCK], "tool_choice": {"type": "tool", "name": "map"}}, "'map', which is not in tools"),

@@ -257,7 +257,7 @@ def test_only_a_background_response_is_cancelled_and_no_stream_is_resumed(http):
     [
         ({"input": []}, "The input is empty"),
         ({"input": ["Hi"]}, "input.0: It must be an object"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "reads text only"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "only text"),
         ({"input": [{"type": "web_search_call", "id": "ws_1"}]}, "'web_search_call' is not supported"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "no output item 'msg_1'"),
         ({"tools": [{"type": "code_interpreter"}]}, "runs no tools itself"),
