@@ -15,7 +15,7 @@ class InProcessTarget:
         self.vocab_size: int = self.llm.vocab_size
 
     def generate(self, prompts: list[list[int]], output_tokens: int | list[int], **sampling: Any) -> list[Completion]:
-        params = SamplingParams(**{"temperature": 0, "ignore_eos": True} | sampling)
+        params = SamplingParams.model_validate({"temperature": 0, "ignore_eos": True} | sampling)
         outputs = self.llm.generate(
             [{"prompt_token_ids": prompt} for prompt in prompts],
             [params.model_copy(update={"max_tokens": each}) for each in each_output(output_tokens, len(prompts))],

@@ -36,7 +36,7 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
         """Before the client has the response, since it may go on from it at once, at any ingress."""
         is_kept = False
         with suppress(Unavailable):  # the reply is good all the same
-            is_kept = writer.response["store"] and await storage.save(writer.response, items)
+            is_kept = bool(writer.response["store"]) and await storage.save(writer.response, items)
         writer.response = writer.response | {"store": is_kept}
 
     @post(app, "/v1/responses", ResponseBody)

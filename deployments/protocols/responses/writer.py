@@ -48,7 +48,8 @@ class OutputItem:
         self._logprobs: list[Json] = []
 
     def begin(self) -> list[Json]:
-        item = self._head | {"status": "in_progress"} | ({"content": []} if self.kind.part else {self.kind.field: ""})
+        empty: Json = {"content": []} if self.kind.part else {self.kind.field: ""}
+        item = self._head | {"status": "in_progress"} | empty
         events = [{"type": "response.output_item.added", "output_index": self._index, "item": item}]
         if self.kind.part:
             events.append({"type": "response.content_part.added", **self._place, "part": self._part("", [])})
@@ -86,7 +87,7 @@ class ResponseWriter:
 
     def __init__(self, reply: Reply, echo: Json, toolbox: Toolbox) -> None:
         self.reply, self.id, self._toolbox = reply, f"resp_{reply.name}", toolbox
-        self._begun = echo | {
+        self._begun: Json = echo | {
             "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
