@@ -1,16 +1,16 @@
-"""The sampling fields and vLLM's additions, as the Responses and Messages APIs both take them."""
+"""The sampling fields that every HTTP protocol takes, and vLLM's additions to the Responses and Messages APIs."""
 
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from kvferry.deployments.processing.request import Conversation, InferenceRequest, sampling_params
 from kvferry.deployments.protocols.bodies import Body, Json
-from kvferry.engine.params import SamplingParams, StructuredOutputsParams
+from kvferry.engine.params import StructuredOutputsParams
 
 
-class ExtendedBody(Body):
+class SamplingFields(BaseModel):
     """`SamplingParams` has the defaults and the bounds."""
 
     temperature: float | None = None
@@ -22,6 +22,9 @@ class ExtendedBody(Body):
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
     ignore_eos: bool | None = None
+
+
+class ExtendedBody(Body, SamplingFields):
     priority: int = Field(default=0, ge=-(2**63), lt=2**63, description="Lower goes first.")
     cache_salt: str | None = Field(
         default=None, description="Requests share cached prefixes only with those of the same salt."
@@ -33,8 +36,7 @@ class ExtendedBody(Body):
         self, conversation: Conversation, sampling: Mapping[str, Any], schema: Json | None, schema_field: str
     ) -> InferenceRequest:
         """`sampling` holds the protocol's own fields, by their names in `SamplingParams`. None means not given."""
-        shared = ExtendedBody.model_fields.keys() & SamplingParams.model_fields.keys()
-        given = {name: getattr(self, name) for name in shared} | dict(sampling)
+        given = {name: getattr(self, name) for name in SamplingFields.model_fields} | dict(sampling)
         if schema is not None:
             given["structured_outputs"] = StructuredOutputsParams(json=schema)
         params = sampling_params({name: value for name, value in given.items() if value is not None}, chat=True)

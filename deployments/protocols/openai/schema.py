@@ -24,6 +24,7 @@ from kvferry.deployments.processing.request import (
     sampling_params,
 )
 from kvferry.deployments.protocols.bodies import Body
+from kvferry.deployments.protocols.extensions import SamplingFields
 from kvferry.deployments.protocols.openai.tools import ToolCall, ToolFields
 from kvferry.engine.errors import InvalidRequest, explain
 from kvferry.engine.params import SamplingParams, StructuredOutputsParams
@@ -130,25 +131,14 @@ class InferenceBody(OpenAIBody):
         )
 
 
-class GenerationBody(InferenceBody):
-    """`SamplingParams` has the defaults and the bounds."""
-
+class GenerationBody(InferenceBody, SamplingFields):
     n: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
     logit_bias: Annotated[dict[int, float], FAIL_FAST] | None = None
     min_tokens: int | None = None
     max_tokens: int | None = None
     stop: str | Strings | None = None
     stop_token_ids: TokenIds | None = None
     include_stop_str_in_output: bool | None = None
-    ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputsParams | None = None
