@@ -16,6 +16,8 @@ class Member:
 
     sequence: Sequence
     number: int  # where the ranks keep its tables and sampling state. -1 once it has left
+    request_id: str
+    stop_ids: frozenset[int]
     prompt_length: int
     end: int  # the position after the last that it computes
     room: int  # the position for which the ranks have no block yet
@@ -45,7 +47,9 @@ class DecodeBatch:
             return
         number, size, prompt_length = self._free.pop(), self._lease.layout.block_size, len(request.prompt)
         room = (position // size + 1) * size
-        self.members[sequence] = Member(sequence, number, prompt_length, sequence.final_length, room, carried or 0)
+        self.members[sequence] = Member(
+            sequence, number, request.id, request.stop_ids, prompt_length, sequence.final_length, room, carried or 0
+        )
         history = sequence.tokens[:] if request.params.has_penalties else []
         tables = [table[:] for table in sequence.tables.groups]
         self._joined[number] = Joined(
@@ -89,15 +93,15 @@ class DecodeBatch:
             if member.number < 0:
                 continue  # it has stopped since the step was planned
             sequence, (token, logprobs) = member.sequence, sample
-            computed, request = sequence.computed + 1, sequence.request
-            is_plain = not (computed == member.end or logprobs or token in request.stop_ids)
+            computed = sequence.computed + 1
+            is_plain = not (computed == member.end or logprobs or token in member.stop_ids)
             if is_plain and computed % size not in due and not has_state:
                 sequence.computed = computed
             else:
                 self.advance(sequence, computed)
             if is_plain:
                 sequence.tokens.append(token)
-                event = TokenEvent(request.id, sequence.choice, computed - member.prompt_length, [token])
+                event = TokenEvent(member.request_id, sequence.choice, computed - member.prompt_length, [token])
                 event.cached_tokens = sequence.cached_tokens or 0
                 events.append(event)
             else:

@@ -18,7 +18,7 @@ from torch import Tensor
 from kvferry.engine.params import SamplingParams
 from kvferry.engine.plan import Decodes, Joined, Sample, SamplingMetadata
 from kvferry.engine.request import TokenLogprobs
-from kvferry.engine.sampling.token_counts import TokenCounts
+from kvferry.engine.sampling.token_counts import NO_PENALTIES, TokenCounts
 from kvferry.kernels.contract import Backend
 from kvferry.kernels.operands import Draws
 
@@ -26,6 +26,7 @@ GREEDY_BELOW = 1e-5  # temperature
 HOTTEST = 1e30  # temperature that float32 still holds
 SMALLEST_TOP_P = 1e-9  # a smaller one keeps only the likeliest token
 LARGEST_COUNT = 1 << 31  # of tokens, above any vocabulary
+EMPTY_HASH = hashlib.blake2b(digest_size=8)
 KEY_BYTES = 16  # the first of a row's settings, from which its noise is derived
 
 # What is read for every sampled row. `logprobs` is -1 for none, and `margin` is min_p as a distance from the top logit.
@@ -35,7 +36,6 @@ SETTINGS = np.dtype(
         *(("temperature", "f8"), ("top_p", "f8"), ("margin", "f8"), ("penalties", "f8", 3)),
     ]
 )
-NO_PENALTIES = (1.0, 0.0, 0.0)
 
 
 class Sampler:
@@ -76,7 +76,8 @@ class Sampler:
             unadjusted, places = self._rows(logits, [rows[number] for number in scored])
             logprobs = unadjusted.log_softmax(-1)
         changing = [*self._adjustments(numbers, settings), *{each.row: each for each in samplings}.values()]
-        self._adjust(logits, changing)
+        if changing:
+            self._adjust(logits, changing)
         counted = self._penalize(logits, numbers, settings["penalties"][:count])
         tokens = self._backend.queue_draws(logits, _draws(rows, settings), self._floors(logits, rows, settings))
         on_host = self._backend.download(tokens)
@@ -203,7 +204,11 @@ def _draws(rows: list[int], settings: NDArray[np.void]) -> Draws:
     """A key is a hash of the seed, the choice and the place in the reply."""
     keys, drawn = np.zeros(len(rows), np.uint64), np.flatnonzero(settings["temperature"])
     packed, starts = settings.tobytes(), (drawn * SETTINGS.itemsize).tolist()
-    digests = [hashlib.blake2b(packed[start : start + KEY_BYTES], digest_size=8).digest() for start in starts]
+    digests = []
+    for start in starts:
+        state = EMPTY_HASH.copy()  # quicker than a new one
+        state.update(packed[start : start + KEY_BYTES])
+        digests.append(state.digest())
     keys[drawn] = np.frombuffer(b"".join(digests), "<u8")
     return Draws(np.array(rows), settings["temperature"], keys, np.full(len(rows), -np.inf), settings["top_p"])
 

@@ -13,7 +13,8 @@ from kvferry.engine.plan import Joined
 from kvferry.kernels.contract import Backend
 
 IN_PROMPT = 1 << 30  # set in a token's count, whose lower bits say how often the reply has it
-ROWS_AT_ONCE = 128  # the temporary tensors take several times these rows' logits
+NO_PENALTIES = (1.0, 0.0, 0.0)
+ROWS_AT_ONCE = 256  # the temporary tensors take several times these rows' logits
 
 logger = logging.getLogger(__name__)
 
@@ -46,18 +47,26 @@ class TokenCounts:
 
     def penalize(self, logits: Tensor, rows: Tensor, numbers: Tensor, penalties: NDArray[np.float64]) -> None:
         """`penalties` is [repetition|presence|frequency, row]. The arithmetic is that of `Sampler._adjust`."""
-        repeats, counts_matter = (penalties[0] != 1).any(), penalties[1:].any()
-        on_device = self._upload(penalties)[:, :, None]
-        for part in (slice(start, start + ROWS_AT_ONCE) for start in range(0, len(rows), ROWS_AT_ONCE)):
-            repetition, presence, frequency = on_device[:, part]
-            values, counts = logits.index_select(0, rows[part]), self._counts.index_select(0, numbers[part])
-            if repeats:
-                factors = torch.where(counts != 0, repetition.float(), 1.0)
-                values = torch.where(values > 0, values / factors, values * factors)
-            if counts_matter:
-                counts &= IN_PROMPT - 1
-                values -= (frequency * counts).add_(presence).float().masked_fill_(counts == 0, 0)
-            logits.index_copy_(0, rows[part], values)
+        if len(rows) > ROWS_AT_ONCE:
+            for part in (slice(start, start + ROWS_AT_ONCE) for start in range(0, len(rows), ROWS_AT_ONCE)):
+                self.penalize(logits, rows[part], numbers[part], penalties[:, part].copy())
+            return
+        # The host pays for each operation, so those that no row needs are left out.
+        repeats, presences, frequencies = (penalties != np.array(NO_PENALTIES)[:, None]).any(1).tolist()
+        repetition, presence = self._upload(penalties[:2, :, None].astype(np.float32)).unbind()
+        is_all = len(rows) == len(logits)
+        values, counts = logits if is_all else logits.index_select(0, rows), self._counts.index_select(0, numbers)
+        if repeats:
+            factors = torch.where(counts.bool(), repetition, 1.0)
+            torch.where(values > 0, values / factors, values * factors, out=values)
+        if frequencies:
+            counts &= IN_PROMPT - 1
+            exact_presence, frequency = self._upload(penalties[1:, :, None]).unbind()
+            values -= (frequency * counts).add_(exact_presence).float().masked_fill_(counts == 0, 0)
+        elif presences:
+            values.addcmul_(presence, counts.bitwise_and_(IN_PROMPT - 1).bool(), value=-1)
+        if not is_all:
+            logits.index_copy_(0, rows, values)
 
     def _upload(self, values: ArrayLike) -> Tensor:
         return self._backend.upload(torch.from_numpy(np.asarray(values)))
@@ -73,7 +82,8 @@ def tested_token_counts(backend: Backend, size: int, vocab_size: int) -> TokenCo
         counts.reset(joined, torch.full_like(rows, 2))
         counts.add(rows, torch.full_like(rows, 2))
         counts.penalize(logits, rows, rows, np.repeat([[2.0], [0.5], [0.25]], size, axis=1))
-        if (found := logits[:, :4].unique(dim=0).tolist()) == [[3.0, 2.25, 2.0, 6.0]]:
+        counts.penalize(logits, rows, rows, np.repeat([[1.0], [0.5], [0.0]], size, axis=1))
+        if (found := logits[:, :4].unique(dim=0).tolist()) == [[3.0, 1.75, 1.5, 6.0]]:
             return counts
         problem = f"it gave the logits {found[0]}"
     except Exception as error:

@@ -16,7 +16,7 @@ from kvferry.kernels.contract import Forward, Head, QueuedBackend
 from kvferry.kernels.cuda.draw import draw_batch
 from kvferry.kernels.cuda.staging import Staged
 from kvferry.kernels.cuda.streams import Streams
-from kvferry.kernels.operands import Batch, Bounds, Draw
+from kvferry.kernels.operands import Batch, Bounds, Draw, Draws
 from kvferry.kernels.reference.backend import ReferenceBackend
 
 SERVED_STEP_SECONDS = 0.008
@@ -42,7 +42,7 @@ class NullDevice(ReferenceBackend, QueuedBackend):
         return lambda hidden: logits[: len(hidden)]
 
     def queue_draws(self, logits: Tensor, draws: Sequence[Draw], floors: Tensor | None = None) -> Tensor:
-        draw_batch(self._streams, logits[:, 0], draws, floors)
+        draw_batch(self._streams, logits[:, 0], Draws.of(draws), floors)
         return self._tokens[draws[0].key % len(self._tokens), : len(draws)]
 
     def upload(self, data: Tensor) -> Tensor:
