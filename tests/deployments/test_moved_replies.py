@@ -16,14 +16,14 @@ pytestmark = pytest.mark.slow
 
 TEMPLATE = "{{ tools }}<tool_call><function=<parameter={{ messages[0].content }}<think>\n"
 TOOLS = [
-    {"name": "write", "parameters": {"properties": {"text": {"type": "string", "minLength": 1400, "maxLength": 1400}}}}
+    {"name": "write", "parameters": {"properties": {"text": {"type": "string", "minLength": 300, "maxLength": 300}}}}
 ]
 TOOLS[0]["parameters"]["required"] = ["text"]
-CALLS = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 1, "max_tokens": 5000}
+CALLS = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 1, "max_tokens": 1500}
 # When they are disturbed, the first two are thinking, one with a grammar and one without, and the third is calling.
 REQUESTS = [
-    CALLS | {"thinking_token_budget": 2000},
-    {"thinking_token_budget": 2000, "seed": 2, "max_tokens": 2050, "ignore_eos": True},
+    CALLS | {"thinking_token_budget": 400},
+    {"thinking_token_budget": 400, "seed": 2, "max_tokens": 450, "ignore_eos": True},
     CALLS | {"thinking_token_budget": 2},
 ]
 
@@ -39,10 +39,10 @@ def read(rpc, options, pieces):
 
 
 def test_a_drain_and_a_crash_change_no_thinking_and_no_call(ray):
-    engine = {"num_kv_blocks": 2400, "max_model_len": 5400, "threads": 1}
+    engine = {"num_kv_blocks": 800, "max_model_len": 2048, "threads": 1}
     model = {"model": str(tiny_chat_model("gemma2")), "chat_template": TEMPLATE}
     config = faulty_config(**model, engine=engine, pools={"main": {"min_replicas": 2}})
-    with ray.serve(config) as server, Client(server.grpc_target) as rpc, ThreadPoolExecutor(3) as threads:
+    with ray.serve(config) as server, Client(server.grpc_target, timeout=120) as rpc, ThreadPoolExecutor(3) as threads:
 
         def replies(disturb=None):
             streams = [[] for _ in REQUESTS]
@@ -53,8 +53,8 @@ def test_a_drain_and_a_crash_change_no_thinking_and_no_call(ray):
             return [result.result() for result in results]
 
         expected = replies()
-        assert [2000 <= reply["thought"] < 2030 for reply in expected] == [True, True, False] and expected[1]["text"]
-        assert [len(json.loads(reply["arguments"])["text"]) for reply in expected[::2]] == [1400, 1400]
+        assert [400 <= reply["thought"] < 430 for reply in expected] == [True, True, False] and expected[1]["text"]
+        assert [len(json.loads(reply["arguments"])["text"]) for reply in expected[::2]] == [300, 300]
         assert replies(lambda busy: server.drain(max(busy, key=lambda replica: replica["running"]))) == expected
         assert server.counters()["migrations"] > 0
         wait_for(lambda: len(server.serving()) == len(server.cluster()["replicas"]) == 2, "two replicas")

@@ -7,6 +7,9 @@ import pytest
 from kvferry.engine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
 from kvferry.engine.request import Request
 from kvferry.engine.sampling.grammars import Grammars, json_value
+from kvferry.engine.text.parser import ReplyForm
+from kvferry.engine.text.tool_use import Tool, ToolUse
+from kvferry.engine.text.tools import FORMATS, THINKING
 from support.models import SMOLLM, tiny_chat_model
 from support.schemas import SCHEMAS
 
@@ -95,6 +98,23 @@ def test_a_bad_constraint_is_refused_with_the_reason(llm, constraint, reason):
     with pytest.raises(InvalidRequest, match=reason):
         replies(llm, **constraint)
     assert replies(llm, n=1, choice=[reason])[0].text == reason
+
+
+def test_an_engine_goes_on_from_the_middle_of_thinking_or_of_a_call(llm):
+    span = THINKING["think"]._replace(start="inside", budget=20)
+    use = ToolUse([Tool("person", parameters=SCHEMAS[0])], "required", parallel=False)
+    form = ReplyForm(FORMATS["qwen_xml"], constrained=frozenset({"person"}), thinking=span)
+    grammar = Grammars.of(llm.resolved.source, llm.limits).of_reply(form, use, None)
+
+    def run(tokens):
+        params = SamplingParams(seed=1, max_tokens=400)
+        events = list(llm.run([Request("r", [1], params, frozenset({2}), {0: tokens}, grammar=grammar, thinking=span)]))
+        return tokens + [token for event in events for token in event.token_ids], events[-1].thinking_tokens
+
+    whole, thought = run([])
+    assert 20 <= thought < 32 and llm.tokenizer.decode(whole).endswith("</function>\n</tool_call>")
+    for count in (5, thought - 3, thought + 20, len(whole) - 30):
+        assert run(whole[:count]) == (whole, thought)
 
 
 def test_an_opener_that_is_a_special_token_is_asked_for_by_its_id(llm):
