@@ -16,7 +16,7 @@ from kvferry.engine.settings import EngineSettings
 from kvferry.engine.sizes import format_size
 from kvferry.kernels import driver, nvml, registry
 from kvferry.kernels.host import processor, usable_cores, usable_memory
-from kvferry.kernels.platforms import choose_platform
+from kvferry.kernels.platforms import CPU, choose_platform
 from kvferry.kernels.registry import OPERATIONS, Candidate, Gpu, Needs
 from kvferry.kernels.selection import CORE_CHECKS, option_failures
 from kvferry.kernels.selftest import verdicts
@@ -91,7 +91,7 @@ def _shape_for(candidate: Candidate, needs: dict[str, Any]) -> Needs:
     """The model's on this device, or else a sample. Without a model, all that the back end claims is tested."""
     if candidate.device in needs:
         return Needs(**{key: _tuples(value) for key, value in needs[candidate.device].items()})
-    features = tuple(needs["cpu"]["features"]) if "cpu" in needs else candidate.features
+    features = tuple(needs[CPU.name]["features"]) if CPU.name in needs else candidate.features
     masks = tuple((windowed, capped) for windowed, capped in SAMPLE.masks if candidate.soft_cap or not capped)
     return replace(SAMPLE, block_size=candidate.block_multiple, masks=masks, features=features)
 

@@ -46,7 +46,7 @@ def test_brackets_inside_strings_do_not_count():
         {"best_of": 2},
         {"suffix": "x"},
         {"tools": [{"function": {"name": "f"}}]},
-        {"guided_json": {}},
+        {"length_penalty": 2.0},
         {"use_beam_search": True},
     ],
     ids=str,
@@ -73,7 +73,7 @@ def test_a_field_that_would_change_the_result_is_refused_and_a_neutral_one_is_no
 )
 def test_a_contradictory_chat_body_is_refused(fields, message):
     with pytest.raises(InvalidRequest, match=message):
-        parse(ChatBody, {"messages": [{"role": "user", "content": "Hi"}]} | fields)
+        parse(ChatBody, {"messages": [{"role": "user", "content": "Hi"}]} | fields).tool_use()
 
 
 @pytest.mark.parametrize(

@@ -319,7 +319,7 @@ def test_a_tokenizer_larger_than_the_embedding_gives_valid_json(tmp_path):
         replies = llm.generate("Answer: ", params, use_tqdm=False)[0].outputs
         grammars = Grammars.of(llm.resolved.source, llm.limits)
     assert len(tokenizer) > VOCABULARY > max(token for reply in replies for token in reply.token_ids)
-    assert (grammars.marker("<s>"), grammars.marker("<late>")) == ("<[1]>", '"<late>"')
+    assert (grammars.split("<s>"), grammars.split("<late>")) == ([1], ["<late>"])
     for reply in replies:
         check(SCHEMAS[0], reply.text)
 
