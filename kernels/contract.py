@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvferry.kernels.adapters import AdapterShape, MatrixAdapters
 from kvferry.kernels.collective import ALONE, Rendezvous
 from kvferry.kernels.host import usable_cores
 from kvferry.kernels.operands import (
@@ -162,6 +163,8 @@ class Matrix(ABC):
     A gated matrix has two parts of that shape: 0 is the gate and 1 is what it multiplies.
     """
 
+    adapters: MatrixAdapters | None = None
+
     def __init__(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool) -> None:
         self.outputs = outputs
         self.inputs = inputs
@@ -306,6 +309,39 @@ class Backend(ABC):
     def multiply(self, x: Tensor, by: Tensor | float, *, sigmoid: bool = False, add_to: Tensor | None = None) -> Tensor:
         """`x` times a number, or times activations of its own width or of width 1, or times their sigmoid."""
         raise NotImplementedError(f"The back end '{self.name}' has no elementwise product.")
+
+    def new_adapters(self, matrix: Matrix, shape: AdapterShape) -> MatrixAdapters:
+        """Empty slots, for `matrix.adapters`. They may be filled between any two steps."""
+        return MatrixAdapters(shape, matrix.dtype, self.device)
+
+    def adapted_linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        batch: Batch,
+        *,
+        activation: Activation | None = None,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        """`linear`, with the update of each row's adapter added before the activation.
+
+        A row with no adapter gets what `linear` gives it.
+        """
+        raise NotImplementedError(f"The back end '{self.name}' has no LoRA.")
+
+    def project(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        batch: Batch,
+        *,
+        activation: Activation | None = None,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        """A layer's product with one of its matrices, whether that has adapters or not."""
+        if matrix.adapters is None:
+            return self.linear(x, matrix, activation=activation, add_to=add_to)
+        return self.adapted_linear(x, matrix, batch, activation=activation, add_to=add_to)
 
     def norm_add_norm(self, x: Tensor, norm: Norm, add_to: Tensor, next_norm: Norm) -> Tensor:
         """Two norms that a back end may fuse. The sum is left in `add_to`."""

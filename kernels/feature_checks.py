@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvferry.kernels.adapter_checks import adapt, check_lora, merged_product
 from kvferry.kernels.contract import MatrixStack
 from kvferry.kernels.operands import AttentionLayer, Batch, Clamp, DeltaLayer, Norm, Routing
 from kvferry.kernels.quantization import quantize
@@ -186,6 +187,9 @@ def other_layers(trial: Trial, width: int) -> Callable[[int, Tensor, Batch], Ten
         ups, downs = _stacks(trial, 32, width, True, False), _stacks(trial, width, 32, False, False)
         # Scores from a table are exact, so that rounding can't choose other experts.
         scores = trial.matrices(50, EXPERTS)
+    if "lora" in features:
+        adapted = trial.matrices(width, width)
+        merged = adapt(trial, *adapted, (width - 16, 16))
 
     def forward(side: int, x: Tensor, batch: Batch) -> Tensor:
         backend = (trial.backend, trial.reference)[side]
@@ -194,6 +198,8 @@ def other_layers(trial: Trial, width: int) -> Callable[[int, Tensor, Batch], Ten
             x = backend.linear(mixed, outward[side], add_to=x)
         if "experts" in features:
             x = backend.experts(x, backend.embed(scores[side], batch), ups[side], downs[side], Routing(2, "silu"))
+        if "lora" in features:
+            x = merged_product(trial, x, merged, batch) if side else backend.adapted_linear(x, adapted[0], batch)
         return backend.multiply(x, x, sigmoid=True) if "multiply" in features else x
 
     return forward
@@ -220,4 +226,5 @@ CHECKS = (
     check_partial_rotary,
     check_value_norm,
     check_shared_kv,
+    check_lora,
 )

@@ -102,6 +102,7 @@ class Batch:
     # For models with recurrent state. A slot is a target at most once, and then the source of no other sequence.
     state_sources: Ints | None = None  # [sequences], the slot that each starts from, or -1 for zeros
     state_targets: Ints | None = None  # [2, rows], the slots that get the state after this row, or -1
+    adapter_slots: Ints | None = None  # with LoRA enabled: [sequences], the slot of each one's adapter, or -1
 
     @property
     def rows(self) -> int:

@@ -29,6 +29,7 @@ FEATURES = {
     "partial_rotary": "partial rotary positions",
     "value_norm": "normed values",
     "shared_kv": "layers that read another's KV",
+    "lora": "LoRA adapters",
 }
 STATE_OPERATIONS = ("state_copy", "state_swap")  # the cache operations of a model with delta nets
 HALVES = ("float16", "bfloat16")
@@ -181,7 +182,7 @@ INVARIANT = Option(
 
 _CUDA_EXTRA = f"{PIP_INSTALL} '.[cuda]'"
 _ALL = tuple(FEATURES)
-_STATIC = tuple(feature for feature in FEATURES if feature != "delta_net")
+_STATIC = tuple(feature for feature in FEATURES if feature not in ("delta_net", "lora"))
 _PLAIN = Candidate("reference", "cuda", "kvferry.kernels.cuda.backend:with_reference", options=_FUSIONS, features=_ALL)
 _LIBRARY = replace(
     _PLAIN,

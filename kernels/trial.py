@@ -116,6 +116,8 @@ class Trial:
         positions = np.concatenate([np.arange(cached, cached + new, dtype=np.int32) for cached, new in spans])
         starts = np.array([0, *accumulate(new for _, new in spans)], np.int32)
         batch = Batch(positions * 7 % 50, positions, starts, tables)
+        if "lora" in self.case.features:
+            batch = replace(batch, adapter_slots=np.array([(cached + new) % 5 - 1 for cached, new in spans], np.int32))
         if "delta_net" not in self.case.features:
             return batch
         sources = np.array([number if cached else -1 for number, (cached, _) in enumerate(spans)], np.int32)

@@ -31,6 +31,7 @@ from kvferry.kernels.operands import (
 )
 from kvferry.kernels.portable import recoded
 from kvferry.kernels.quantization import Rounded, quantize
+from kvferry.kernels.reference.adapters import add_updates
 from kvferry.kernels.reference.delta_net import delta_net
 from kvferry.kernels.reference.draw import draw_token
 from kvferry.kernels.reference.store import ReferenceStore
@@ -167,6 +168,19 @@ class ReferenceBackend(QuantizingBackend):
         add_to: Tensor | None = None,
     ) -> Tensor:
         return _deliver(activate(_product(x, matrix), matrix.gated, activation, soft_cap), add_to)
+
+    def adapted_linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        batch: Batch,
+        *,
+        activation: Activation | None = None,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        assert matrix.adapters
+        parts = add_updates(_product(x, matrix), x, matrix.adapters, batch)
+        return _deliver(activate(parts, matrix.gated, activation, None), add_to)
 
     def rotate_and_cache(self, qkv: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
         shape = store.shape
