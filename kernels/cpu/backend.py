@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from kvferry.kernels.adapters import AdapterShape, MatrixAdapters
 from kvferry.kernels.collective import ALONE, Rendezvous, TorchCollective
 from kvferry.kernels.contract import (
     AttentionKernel,
@@ -21,6 +22,7 @@ from kvferry.kernels.contract import (
 from kvferry.kernels.cpu import attention, delta_net, draw, exchange, rowwise
 from kvferry.kernels.cpu.launcher import Launcher
 from kvferry.kernels.cpu.products import embedding, launch
+from kvferry.kernels.cpu.products.adapters import CpuAdapters
 from kvferry.kernels.cpu.products.integer_matrix import Coding, IntegerMatrix
 from kvferry.kernels.cpu.products.matrix import Arena, CpuMatrix, FloatMatrix
 from kvferry.kernels.cpu.program import ALL_ROWS, ROWS_PER_ITEM, Argument, address
@@ -114,6 +116,24 @@ class CpuBackend(QuantizingBackend):
         assert isinstance(matrix, CpuMatrix) and _checked(x).shape[1] == matrix.inputs
         y = self._result(len(x), matrix.outputs, add_to)
         launch.linear(self._launcher, x, matrix, y, activation, float(soft_cap or 0), add_to is not None)
+        return y
+
+    def new_adapters(self, matrix: Matrix, shape: AdapterShape) -> MatrixAdapters:
+        assert (shape.inputs, sum(shape.segments)) == (matrix.inputs, matrix.outputs * (1 + matrix.gated))
+        return CpuAdapters(shape, matrix.dtype, self._launcher.target.lanes, self._arena)
+
+    def adapted_linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        batch: Batch,
+        *,
+        activation: Activation | None = None,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        assert isinstance(matrix, CpuMatrix) and _checked(x).shape[1] == matrix.inputs
+        y = self._result(len(x), matrix.outputs, add_to)
+        launch.linear(self._launcher, x, matrix, y, activation, 0.0, add_to is not None, batch)
         return y
 
     def experts(

@@ -2,7 +2,7 @@
 
 import ctypes
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from functools import cache
 from itertools import pairwise
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvferry.kernels.adapters import NO_ADAPTER
 from kvferry.kernels.contract import Forward, Head
 from kvferry.kernels.cpu import jit
 from kvferry.kernels.cpu.pool import ThreadPool
@@ -20,6 +21,7 @@ from kvferry.kernels.operands import Batch, Ints
 from kvferry.kernels.pages import zeroed
 
 SPAN_ROWS = 32  # enough queries to repay the widening of their keys and values
+ADAPTER_ROWS = 24  # of a block that shares an adapter
 NO_STEP = Step[int]._make([0] * len(Step._fields))
 
 
@@ -37,6 +39,10 @@ class Launcher:
 
     def by_sequences(self, kernel: jit.Generator, *variant: Hashable, repeats: int) -> Header[int]:
         return Header(jit.load(kernel, self.target, *variant).entry, self.pool.counter("sequences"), 1, repeats)
+
+    def by_adapters(self, kernel: jit.Generator, *variant: Hashable, repeats: int) -> Header[int]:
+        counter = self.pool.counter("adapter_block_count")
+        return Header(jit.load(kernel, self.target, *variant).entry, counter, 1, repeats)
 
     def by_count(
         self, count: Tensor, kernel: jit.Generator, *variant: Hashable, per_item: int = 1, repeats: int = 1
@@ -117,7 +123,9 @@ class Launcher:
         arrays = [np.ascontiguousarray(array, np.int32) for array in given]
         addresses = (array.ctypes.data for array in arrays)
         of_state = _state_arrays(over) if self.pool.counter("sequences") in program.counted else ()
-        more = [array.ctypes.data for array in of_state] or (0, 0, 0)
+        more = [array.ctypes.data for array in of_state] or [0, 0, 0]
+        of_adapters = () if over.adapter_slots is None else _adapter_arrays(over.adapter_slots[over.sequence_of_row])
+        more += [*(array.ctypes.data for array in of_adapters), len(of_adapters[-1])] if of_adapters else (0, 0, 0, 0)
         self.pool.run(program, Step._make((over.rows, len(spans) - 1, *addresses, *over.tables.shape[1:], *more)))
 
 
@@ -126,6 +134,16 @@ def _state_arrays(batch: Batch) -> list[Ints]:
     assert sources is not None and targets is not None
     assert (sources.shape, targets.shape) == (batch.tables.shape[1:2], (2, batch.rows))
     return [np.ascontiguousarray(array, np.int32) for array in (batch.starts, sources, targets)]
+
+
+def _adapter_arrays(slot_of_row: Ints) -> list[Ints]:
+    """Rows that share an adapter go through it together, whichever sequences they are of."""
+    blocks, end = [], 0
+    for slot, count in sorted(Counter(slot_of_row.tolist()).items()):
+        start, end = end, end + count
+        if slot != NO_ADAPTER:
+            blocks += [(slot, first, min(first + ADAPTER_ROWS, end)) for first in range(start, end, ADAPTER_ROWS)]
+    return [np.ascontiguousarray(array, np.int32) for array in (slot_of_row, slot_of_row.argsort(), blocks)]
 
 
 class _Recording:

@@ -39,6 +39,11 @@ class Step(NamedTuple, Generic[T]):
     sequence_starts: T
     state_sources: T
     state_targets: T
+    # Only for a batch with adapters.
+    adapter_of_row: T  # int32: its slot, or -1
+    rows_by_adapter: T  # int32: the rows in order of slot
+    adapter_blocks: T  # int32 [block, slot|first|end], as places in that order
+    adapter_block_count: T
 
 
 class Header(NamedTuple, Generic[T]):

@@ -59,7 +59,7 @@ def test_conforms_with_narrower_vectors(name):
     """SSE2's vectors are as wide as NEON's."""
     if not host().has(name):
         pytest.skip(f"this processor has no {name}")
-    for check in ("experts", "delta_net", "multiply", "sinks", "partial_rotary"):
+    for check in ("experts", "delta_net", "multiply", "sinks", "partial_rotary", "lora"):
         CHECKS[check](Trial(fast_path(target=TARGETS[name]), Case(dtype=torch.float16)))
 
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from kvferry.kernels.contract import MatrixStack
 from kvferry.kernels.cpu import jit
 from kvferry.kernels.cpu.launcher import Launcher
-from kvferry.kernels.cpu.products import experts, float_product, integer_product
+from kvferry.kernels.cpu.products import adapters, experts, float_product, integer_product
 from kvferry.kernels.cpu.products.integer_matrix import Coding, IntegerMatrix
 from kvferry.kernels.cpu.products.integer_product import RoundArguments, WeightArguments
 from kvferry.kernels.cpu.products.matrix import CpuMatrix
 from kvferry.kernels.cpu.products.product import Block, ProductArguments
 from kvferry.kernels.cpu.program import ALL_ROWS, ROWS_PER_ITEM, Argument, as_word
-from kvferry.kernels.operands import Activation, Clamp, Routing
+from kvferry.kernels.operands import Activation, Batch, Clamp, Routing
 
 
 class _Pairs(NamedTuple):
@@ -46,17 +46,37 @@ def linear(
     activation: Activation | None,
     soft_cap: float,
     accumulate: bool,
+    adapted: Batch | None = None,
 ) -> None:
+    """With `adapted`, the rows are that batch's, and get the updates of their adapters."""
     rows, (form, more), (kernel, block_rows) = len(x), form_of(matrix), _kernel(matrix)
+    updates = _updates(launcher, x, matrix, adapted) if adapted else None
     if isinstance(matrix, IntegerMatrix):
         rounded = launcher.output(rows, _rounded_width(matrix))
         header = launcher.by_rows(integer_product.round_inputs, matrix.coding, per_item=ROWS_PER_ITEM)
         launcher.launch(header, RoundArguments[Argument](x, rounded, matrix.inputs), rows)
         x = rounded
     sizes = (matrix.inputs, matrix.outputs, matrix.items, block_rows)
-    arguments = ProductArguments[Argument](x, matrix.data, matrix.bias, y, *sizes, soft_cap, accumulate, None, None)
+    ending = (soft_cap, accumulate, updates)
+    arguments = ProductArguments[Argument](x, matrix.data, matrix.bias, y, *sizes, *ending, None, None)
     header = launcher.by_rows(kernel, form, activation, matrix.gated, per_item=block_rows, repeats=matrix.items)
-    launcher.launch(header, (*arguments, *more), rows)
+    launcher.launch(header, (*arguments, *more), adapted or rows)
+
+
+def _updates(launcher: Launcher, x: Tensor, matrix: CpuMatrix, batch: Batch) -> Tensor:
+    held = matrix.adapters
+    assert isinstance(held, adapters.CpuAdapters)
+    for kernel, weights, width, items in (
+        (adapters.shrink, held.a, held.shrink_items * adapters.VECTORS, held.shrink_items),
+        (adapters.expand, held.b, matrix.outputs * (1 + matrix.gated), held.expand_items),
+    ):
+        y, table = launcher.output(len(x), width), (held.table, held.table.shape[1])
+        arguments = adapters.AdapterArguments[Argument](
+            x, x.shape[1], y, width, weights, weights.shape[1], *table, items
+        )
+        launcher.launch(launcher.by_adapters(kernel, weights.dtype, repeats=items), arguments, batch)
+        x = y
+    return x
 
 
 def routed_experts(
@@ -128,7 +148,7 @@ def _routed_product(
     y = launcher.output(pairs.rows, pairs.top_k * matrix.outputs)
     sizes = (matrix.inputs, matrix.outputs, matrix.items, block_rows)
     tables = (table("data"), table("bias"))
-    arguments = ProductArguments[Argument](x, *tables, y, *sizes, 0, False, pairs.blocks, pairs.pair_count)
+    arguments = ProductArguments[Argument](x, *tables, y, *sizes, 0, False, None, pairs.blocks, pairs.pair_count)
     header = launcher.by_count(pairs.block_count, kernel, form, activation, matrix.gated, True, repeats=matrix.items)
     launcher.launch(header, (*arguments, *more), pairs.rows)
     return y

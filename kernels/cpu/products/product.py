@@ -22,6 +22,7 @@ class ProductArguments(NamedTuple, Generic[T]):
     block_rows: T
     soft_cap: T
     accumulate: T
+    updates: T  # LoRA's, [row, gate|up], for the rows that have an adapter
     # Only if it is routed.
     blocks: T
     pairs: T  # the address of the number of rows
@@ -30,9 +31,14 @@ class ProductArguments(NamedTuple, Generic[T]):
 class Block(NamedTuple):
     """Some rows that go through one matrix together."""
 
-    expert: Value
+    matrix: Value  # the number of an expert, or of an adapter's slot
     first: Value
     end: Value
+
+    @classmethod
+    def at(cls, blocks: Value, number: Value) -> "Block":
+        record = blocks.as_pointer(I32) + number * len(cls._fields)
+        return cls._make(record[index] for index in range(len(cls._fields)))
 
 
 def block_edges(rows: Value, block_rows: Value, block: Value) -> tuple[Value, Value]:
@@ -53,8 +59,7 @@ class Product:
         given = code.read(ProductArguments[Value])
         self.item, block = code.item % given.items, code.item // given.items
         if routed:
-            record = given.blocks.as_pointer(I32) + block * len(Block._fields)
-            self.expert, self.first, self.end = (record[index] for index in range(len(Block._fields)))
+            self.expert, self.first, self.end = Block.at(given.blocks, block)
             self.rows = given.pairs.as_pointer(I64)[0]
         else:
             self.rows = code.step.rows
@@ -65,7 +70,7 @@ class Product:
         return address.as_pointer(I64)[self.expert] if self.routed else address
 
     def finish(self, sums: Pointer, row: Value, first_vector: Value, vectors: int) -> None:
-        """Bias, activation, soft cap and residual."""
+        """Bias, LoRA's update, activation, soft cap and residual."""
         code, given, width = self.code, self.given, vectors * self.code.lanes
         with code.when(given.bias.differs(0)):
             bias = given.bias.as_pointer(F32) + first_vector * code.lanes
@@ -75,7 +80,16 @@ class Product:
         parts = 1 + self.gated
         column = first_vector * code.lanes // parts
         y = given.y.as_pointer(F32) + (row * given.outputs + column)
-        for at, mask in code.vectors(code.max(code.min(given.outputs - column, width // parts), 0)):
+        count = code.max(code.min(given.outputs - column, width // parts), 0)
+        slots = code.step.adapter_of_row
+        with code.when(given.updates.differs(0) & slots.differs(0)), code.when(slots.as_pointer(I32)[row] >= 0):
+            updates = given.updates.as_pointer(F32) + (row * parts * given.outputs + column)
+            for at, mask in code.vectors(count):
+                for part in range(parts):
+                    place = sums + (at * parts + part * code.lanes)
+                    place.store(place.load() + (updates + (given.outputs * part + at)).load(mask))
+
+        for at, mask in code.vectors(count):
             value = (sums + at * parts).load()
             if self.gated:
                 value = numerics.gated(value, (sums + (at * 2 + code.lanes)).load(), self.activation)
