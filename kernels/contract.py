@@ -27,6 +27,8 @@ from kvferry.kernels.operands import (
     Routing,
     StateShape,
 )
+from kvferry.kernels.packed import PackedRows
+from kvferry.kernels.packing import Packing, Use
 from kvferry.kernels.pages import zeroed
 
 Forward = Callable[[Batch], Tensor]
@@ -171,13 +173,48 @@ class Matrix(ABC):
         self.dtype = dtype
         self.gated = gated
 
-    @abstractmethod
     def fill(self, first: int, rows: Tensor, part: int = 0) -> None:
         """Set the outputs from `first` on."""
+        raise NotImplementedError(f"A {type(self).__name__} takes no floats.")
+
+    def fill_packed(self, first: int, rows: PackedRows, part: int = 0) -> None:
+        """As `fill`, for a packed matrix. It may lay the codes and scales out anew, but must keep their values."""
+        raise NotImplementedError(f"A {type(self).__name__} is not packed.")
+
+    def fill_order(self, order: Tensor) -> None:
+        """For an `ordered` packing, before any rows: the input that each column multiplies, int32 [columns].
+
+        Both parts of a gated matrix have the one order. A column of padding names any input, and its weights are 0.
+        """
+        raise NotImplementedError(f"A {type(self).__name__} has no order.")
 
     @abstractmethod
     def fill_bias(self, first: int, values: Tensor, part: int = 0) -> None:
         """Set the bias of the outputs from `first` on. It starts as zero."""
+
+
+class PackedShape(NamedTuple):
+    outputs: int
+    inputs: int
+    dtype: torch.dtype  # the model's
+    gated: bool
+    packing: Packing
+    columns: int  # `inputs`, unless it is ordered: then a multiple of 16 and of the group
+
+
+class SplitMatrix(Matrix):
+    """A fused matrix whose pieces a checkpoint stores in different ways. Only `Backend.project` takes one.
+
+    Its parts lie one below the other, or else are the gate and what it multiplies. None of them is gated.
+    """
+
+    def __init__(self, parts: Sequence[Matrix], pieces: tuple[int, ...], gated: bool) -> None:
+        super().__init__(sum(part.outputs for part in parts) // (1 + gated), parts[0].inputs, parts[0].dtype, gated)
+        self.parts = parts
+        self.pieces = pieces  # how many of the fused matrix's pieces each part holds
+
+    def fill_bias(self, first: int, values: Tensor, part: int = 0) -> None:
+        raise NotImplementedError("Each part has its own bias.")
 
 
 class MatrixStack:
@@ -274,6 +311,25 @@ class Backend(ABC):
         assert isinstance(self, QuantizingBackend)
         return MatrixStack([self.new_quantized_matrix(outputs, inputs, dtype, gated, bits) for _ in range(count)])
 
+    def keeps_packed(self, packing: Packing, dtype: torch.dtype, use: Use) -> bool:
+        """Whether that operation takes such matrices. If not, their weights are widened as they load.
+
+        In a float32 model, a product with one rounds nothing. In a 16-bit model it may round its inputs to 8-bit
+        integers, or to e4m3 if the packing has `fp8_inputs`. A table for `embed` is never ordered.
+        """
+        return False
+
+    def new_packed_matrix(self, shape: PackedShape) -> Matrix:
+        raise NotImplementedError(f"The back end '{self.name}' has no packed weights.")
+
+    def new_packed_stack(self, count: int, shape: PackedShape) -> MatrixStack:
+        """Each expert has an order of its own. A layer's two stacks may differ in packing, and one may have none."""
+        return MatrixStack([self.new_packed_matrix(shape) for _ in range(count)])
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        """Activations side by side. A back end that keeps weights packed needs it, and `multiply` too."""
+        raise NotImplementedError(f"The back end '{self.name}' can't concatenate activations.")
+
     def new_state_store(self, shape: StateShape, num_slots: int) -> StateStore:
         return StateStore(shape, num_slots, self.device)
 
@@ -339,6 +395,12 @@ class Backend(ABC):
         add_to: Tensor | None = None,
     ) -> Tensor:
         """A layer's product with one of its matrices, whether that has adapters or not."""
+        if isinstance(matrix, SplitMatrix):
+            assert add_to is None, "a matrix that writes the hidden state has one piece"
+            if not matrix.gated:
+                return self.concatenate([self.project(x, part, batch, activation=activation) for part in matrix.parts])
+            gate, other = matrix.parts
+            return self.multiply(self.project(x, gate, batch, activation=activation), self.project(x, other, batch))
         if matrix.adapters is None:
             return self.linear(x, matrix, activation=activation, add_to=add_to)
         return self.adapted_linear(x, matrix, batch, activation=activation, add_to=add_to)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvferry.kernels import packed_checks
 from kvferry.kernels.adapter_checks import adapt, check_lora, merged_product
 from kvferry.kernels.contract import MatrixStack
 from kvferry.kernels.operands import AttentionLayer, Batch, Clamp, DeltaLayer, Norm, Routing
@@ -185,10 +186,15 @@ def other_layers(trial: Trial, width: int) -> Callable[[int, Tensor, Batch], Ten
         trial.fill_states()
     if "experts" in features:
         ups, downs = _stacks(trial, 32, width, True, False), _stacks(trial, width, 32, False, False)
+        for packing in packed_checks.packings(trial, "experts")[:1] if trial.case.packings else ():
+            ups = packed_checks.packed_stacks(trial, packing, EXPERTS, 32, width, True)
+            downs = packed_checks.packed_stacks(trial, packing, EXPERTS, width, 32, False)
         # Scores from a table are exact, so that rounding can't choose other experts.
         scores = trial.matrices(50, EXPERTS)
+    packings = packed_checks.packings(trial, "linear") if trial.case.packings else []
+    packed = [packed_checks.packed_matrices(trial, packing, width, width) for packing in packings]
     if "lora" in features:
-        adapted = trial.matrices(width, width)
+        adapted = packed[0] if packed else trial.matrices(width, width)
         merged = adapt(trial, *adapted, (width - 16, 16))
 
     def forward(side: int, x: Tensor, batch: Batch) -> Tensor:
@@ -198,6 +204,8 @@ def other_layers(trial: Trial, width: int) -> Callable[[int, Tensor, Batch], Ten
             x = backend.linear(mixed, outward[side], add_to=x)
         if "experts" in features:
             x = backend.experts(x, backend.embed(scores[side], batch), ups[side], downs[side], Routing(2, "silu"))
+        for pair in packed:
+            x = backend.linear(x, pair[side])
         if "lora" in features:
             x = merged_product(trial, x, merged, batch) if side else backend.adapted_linear(x, adapted[0], batch)
         return backend.multiply(x, x, sigmoid=True) if "multiply" in features else x
@@ -227,4 +235,5 @@ CHECKS = (
     check_value_norm,
     check_shared_kv,
     check_lora,
+    *packed_checks.CHECKS,
 )

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from kvferry.kernels.compile_caches import compile_cache_variables
 from kvferry.kernels.host import multiplies_bfloat16
+from kvferry.kernels.packing import Packing, Use
 
 if TYPE_CHECKING:
     from kvferry.kernels.contract import Backend, Placement
@@ -64,6 +65,7 @@ class Needs:
     state: tuple[int, int, int, int, int] = (2, 4, 32, 48, 4)  # a `StateShape` without its layers
     other_heads: tuple[tuple[int, int, int], ...] = ()  # (heads, kv_heads, head_dim) of its other KV stores
     batch_invariant: bool = False  # a row's result must be the same bits in any batch
+    packings: tuple[tuple[Use, Packing], ...] = ()  # of its packed matrices, each with the operation that reads it
 
     @property
     def each_shape(self) -> list["Needs"]:
@@ -72,8 +74,13 @@ class Needs:
         return [replace(self, heads=heads, kv_heads=kv, head_dim=dim, other_heads=()) for heads, kv, dim in shapes]
 
     @property
+    def uses(self) -> tuple[str, ...]:
+        """Its features, and `packed_linear`, `packed_experts` or `packed_embed`. Each is the name of a check."""
+        return (*self.features, *sorted({f"packed_{use}" for use, _ in self.packings}))
+
+    @property
     def feature_checks(self) -> tuple[str, ...]:
-        return (*self.features, *(STATE_OPERATIONS if "delta_net" in self.features else ()))
+        return (*self.uses, *(STATE_OPERATIONS if "delta_net" in self.features else ()))
 
 
 @dataclass(frozen=True)
@@ -84,11 +91,11 @@ class Option:
     checks: tuple[str, ...]
     packages: tuple[str, ...] = ()
     oldest: tuple[int, int] = (0, 0)  # compute capability
-    feature: str | None = None  # it is only for the models that have this
+    feature: str | None = None  # it is only for the models that have this among their `uses`
     requires: tuple[str, ...] = ()  # earlier options. Those that the model has no use for don't count.
 
     def serves(self, needs: Needs) -> bool:
-        return needs.batch_invariant if self == INVARIANT else self.feature in (None, *needs.features)
+        return needs.batch_invariant if self == INVARIANT else self.feature in (None, *needs.uses)
 
 
 @dataclass(frozen=True)

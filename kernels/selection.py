@@ -66,7 +66,7 @@ def option_failures(test: SelfTest, failure_of: Callable[[SelfTest], object]) ->
         return [name for name in option.requires if name in wanted and name not in on]
 
     def run(tested: list[Option], working: list[Option]) -> str | None:
-        checks = dict.fromkeys([*(check for option in tested for check in option.checks), *test.needs.features])
+        checks = dict.fromkeys([*(check for option in tested for check in option.checks), *test.needs.uses])
         failure = failure_of(test._replace(checks=tuple(checks), options=tuple(each.name for each in working)))
         return f"failed its self-test: {failure}" if failure else None
 

@@ -13,6 +13,7 @@ from kvferry.kernels.contract import (
     KVStore,
     Matrix,
     MatrixStack,
+    PackedShape,
     Placement,
     QuantizingBackend,
     StateStore,
@@ -29,11 +30,13 @@ from kvferry.kernels.operands import (
     Norm,
     Routing,
 )
+from kvferry.kernels.packing import Packing, Use
 from kvferry.kernels.portable import recoded
 from kvferry.kernels.quantization import Rounded, quantize
 from kvferry.kernels.reference.adapters import add_updates
 from kvferry.kernels.reference.delta_net import delta_net
 from kvferry.kernels.reference.draw import draw_token
+from kvferry.kernels.reference.packed import PackedMatrix
 from kvferry.kernels.reference.store import ReferenceStore
 
 ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
@@ -133,6 +136,12 @@ class ReferenceBackend(QuantizingBackend):
     def new_quantized_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool, bits: int) -> Matrix:
         return QuantizedMatrix(outputs, inputs, dtype, gated, bits, self.device)
 
+    def keeps_packed(self, packing: Packing, dtype: torch.dtype, use: Use) -> bool:
+        return True
+
+    def new_packed_matrix(self, shape: PackedShape) -> Matrix:
+        return PackedMatrix(shape, self.device)
+
     def new_store(self, shape: KVShape, num_blocks: int) -> KVStore:
         return ReferenceStore(shape, num_blocks, self.device)
 
@@ -146,10 +155,11 @@ class ReferenceBackend(QuantizingBackend):
         scale: float = 1.0,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        assert isinstance(table, DenseMatrix | QuantizedMatrix)
+        assert isinstance(table, DenseMatrix | QuantizedMatrix | PackedMatrix)
         ids = (self._positions(batch) if by_position else self._token_ids(batch)) + offset
         inside = (ids >= 0) & (ids < table.outputs)
-        return _deliver(table.weight[ids * inside] * inside[:, None] * scale, add_to)
+        rows = table.rows(ids * inside) if isinstance(table, PackedMatrix) else table.weight[ids * inside]
+        return _deliver(rows * inside[:, None] * scale, add_to)
 
     def norm(self, x: Tensor, norm: Norm, add_to: Tensor | None = None) -> Tensor:
         y = x.float()
@@ -222,6 +232,9 @@ class ReferenceBackend(QuantizingBackend):
     def multiply(self, x: Tensor, by: Tensor | float, *, sigmoid: bool = False, add_to: Tensor | None = None) -> Tensor:
         return _deliver(x * (by.sigmoid() if sigmoid and isinstance(by, Tensor) else by), add_to)
 
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), dim=1)
+
     def all_reduce(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         return self._collective.all_reduce(x, add_to) if self._collective else _deliver(x, add_to)
 
@@ -270,7 +283,7 @@ def activate_expert(parts: Tensor, activation: Activation | Clamp) -> Tensor:
 
 
 def _product(x: Tensor, matrix: Matrix) -> Tensor:
-    assert isinstance(matrix, DenseMatrix | QuantizedMatrix)
+    assert isinstance(matrix, DenseMatrix | QuantizedMatrix | PackedMatrix)
     return functional.linear(x, matrix.weight, matrix.bias)
 
 
