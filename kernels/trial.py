@@ -11,6 +11,7 @@ from torch import Tensor
 from kvferry.kernels.contract import Backend, KVStore, Matrix, StateStore
 from kvferry.kernels.operands import Batch, KVShape, Norm, StateShape
 from kvferry.kernels.oracle import Oracle
+from kvferry.kernels.packing import Packing, Use
 from kvferry.kernels.portable import recoded
 from kvferry.kernels.registry import Needs
 
@@ -35,12 +36,13 @@ class Case:
     masks: tuple[tuple[bool, bool], ...] = Needs.masks
     features: tuple[str, ...] = ()  # the checks of whole forward passes use these too
     state: tuple[int, int, int, int, int] = Needs.state
+    packings: tuple[tuple[Use, Packing], ...] = ()
 
     @classmethod
     def of(cls, needs: Needs) -> "Case":
         dtypes = getattr(torch, needs.dtype), getattr(torch, needs.kv_dtype)
         shape = needs.heads, needs.kv_heads, needs.head_dim, needs.block_size
-        return cls(*shape, *dtypes, needs.masks, needs.features, needs.state)
+        return cls(*shape, *dtypes, needs.masks, needs.features, needs.state, needs.packings)
 
 
 class Trial:
