@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from kvferry.engine.adapter import LoRARequest
 from kvferry.engine.errors import ConfigError, InvalidRequest
 from kvferry.engine.outputs import CompletionOutput, Logprob, RequestOutput
 from kvferry.engine.params import SamplingParams, StructuredOutputsParams
@@ -16,6 +17,7 @@ __all__ = [
     "ConfigError",
     "EngineSettings",
     "InvalidRequest",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "SamplingParams",

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 
+from kvferry.engine.adapter import Adapter
 from kvferry.engine.cache.keys import STATE
 from kvferry.engine.cache.manager import CacheManager
 from kvferry.engine.cache.messages import Fetch, Grant, Handoff, Home, Report, Wanted
@@ -15,10 +16,13 @@ from kvferry.engine.execution.sizing import size_cache
 from kvferry.engine.kv_codec import KVCodec
 from kvferry.engine.lease import Lease
 from kvferry.engine.loading.resolved import ResolvedConfig
+from kvferry.engine.lora.slots import AdapterSlots
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.request import TokenEvent
 from kvferry.engine.scheduler import Scheduler, Step
 from kvferry.kernels.portable import AnyUnit
+
+ADAPTER_WAIT_SECONDS = 0.2  # for a read, while nothing else could run
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +52,20 @@ def local_link(manager: CacheManager) -> Link:
     return Link(send, nowhere, nowhere)
 
 
+class AdaptersOfRanks:
+    def __init__(self, executor: Executor, scheduler: Scheduler) -> None:
+        self._executor, self._running = executor, scheduler.running
+
+    def keep(self, adapters: list[Adapter]) -> dict[str, str | None]:
+        """An adapter is ready once every rank has it, and has failed once any rank's read has."""
+        ranks = self._executor.call(Runner.keep_adapters, adapters, 0.0 if self._running else ADAPTER_WAIT_SECONDS)
+        ready = dict.fromkeys(set(ranks[0]).intersection(*ranks))
+        return ready | {digest: error for states in ranks for digest, error in states.items() if error}
+
+    def fill(self, slot: int, digest: str) -> None:
+        self._executor.call(Runner.fill_adapter, slot, digest)
+
+
 class Engine:
     """One thread at a time may use it."""
 
@@ -62,6 +80,8 @@ class Engine:
 
     def step(self) -> list[TokenEvent] | None:
         """Advance every scheduled sequence by one batch. None if there was nothing to run."""
+        if failures := self.scheduler.assign_adapters():
+            return failures
         self.exchange()
         step = self.scheduler.plan(after=self._in_flight)
         if step is None and self._in_flight is None:
@@ -149,6 +169,9 @@ def start_engine(resolved: ResolvedConfig, executor: Executor, link: Link, name:
     keys_from = identity if settings.enable_prefix_caching else None
     scheduler = Scheduler(Lease(name, layout, home), settings.max_num_seqs, keys_from, settings.speculative_tokens)
     scheduler.ranks_count_tokens = executor.call(Runner.counts_tokens)[0]
+    if settings.enable_lora:
+        kept = settings.max_cpu_loras or 2 * settings.max_loras
+        scheduler.adapters = AdapterSlots(AdaptersOfRanks(executor, scheduler), settings.max_loras, kept)
     if settings.speculative_config:
         scheduler.lookup = settings.speculative_config.lookup
     if scheduler.max_num_seqs < settings.max_num_seqs:

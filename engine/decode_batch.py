@@ -52,9 +52,8 @@ class DecodeBatch:
         )
         history = sequence.tokens[:] if request.params.has_penalties else []
         tables = [table[:] for table in sequence.tables.groups]
-        self._joined[number] = Joined(
-            number, tables, request.params, sequence.choice, prompt_length, request.stop_ids, history, carried
-        )
+        sampling = request.params, sequence.choice, prompt_length, request.stop_ids, history
+        self._joined[number] = Joined(number, tables, *sampling, carried, sequence.adapter_slot)
         sequence.status = Status.RUNNING
 
     def leave(self, sequence: Sequence) -> None:

@@ -14,17 +14,20 @@ from typing import Any, Literal, Self
 
 from tqdm.auto import tqdm
 
+from kvferry.engine.adapter import Adapter, LoRARequest
 from kvferry.engine.cache.manager import CacheManager
 from kvferry.engine.core import local_link, start_engine
 from kvferry.engine.counters import Counters
 from kvferry.engine.environment import warn_of_mistyped_variables
-from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.errors import ConfigError, InvalidRequest
 from kvferry.engine.execution.executor import in_process
 from kvferry.engine.execution.parallelism import for_this_host
 from kvferry.engine.execution.spawned import SpawnedRanks
 from kvferry.engine.heap import frozen_heap
 from kvferry.engine.loading.embedding import EmbeddingConfig, read_embedding_config
 from kvferry.engine.loading.resolved import ResolvedConfig
+from kvferry.engine.lora.peft import BaseModules, check_adapter
+from kvferry.engine.lora.targets import base_modules
 from kvferry.engine.outputs import (
     CompletionOutput,
     EmbeddingOutput,
@@ -43,6 +46,8 @@ from kvferry.engine.text.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Prepared = tuple[Request, RequestOutput]
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -65,6 +70,7 @@ class LLM:
         self._seeds = random.Random(resolved.settings.seed)
         self._ids = itertools.count()
         self._lock = threading.Lock()
+        self._hub_adapters: dict[str, Adapter] = {}
 
     @property
     def vocab_size(self) -> int:
@@ -83,11 +89,17 @@ class LLM:
         return self._need_tokenizer().pretrained
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Complete each prompt: a string, or a dict with `prompt` or `prompt_token_ids` and perhaps `cache_salt`.
 
         The results are in the prompts' order. If any prompt is invalid, none is run.
+        `lora_request` is one adapter for all the prompts, or an adapter or None for each.
         """
         prompts = _as_list(prompts)
         params = sampling_params or SamplingParams()
@@ -97,10 +109,15 @@ class LLM:
                 f"There are {len(prompts)} prompts but {len(each)} SamplingParams. Give one, or one each."
             )
         prepared = [self._prepare(prompt, params) for prompt, params in zip(prompts, each, strict=True)]
-        return self._collect(prepared, use_tqdm)
+        return self._collect(self._adapted(prepared, lora_request), use_tqdm)
 
     def embed(
-        self, prompts: Prompt | Sequence[Prompt], *, pooling: Pooling | Literal["auto"] = "auto", use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        *,
+        pooling: Pooling | Literal["auto"] = "auto",
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[EmbeddingRequestOutput]:
         """A vector for each prompt, made as the model's sentence-transformers files say.
 
@@ -110,7 +127,8 @@ class LLM:
         prepared = [
             self._prepare(self._for_embedding(each), SamplingParams(max_tokens=0)) for each in _as_list(prompts)
         ]
-        outputs = self._collect([(replace(request, embedding=embedding), out) for request, out in prepared], use_tqdm)
+        prepared = [(replace(request, embedding=embedding), out) for request, out in prepared]
+        outputs = self._collect(self._adapted(prepared, lora_request), use_tqdm)
         return [EmbeddingRequestOutput(out.prompt_token_ids, EmbeddingOutput(out.embedding)) for out in outputs]
 
     def chat(
@@ -119,6 +137,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         chat_template: str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **template_options: Any,
@@ -135,7 +154,7 @@ class LLM:
         prompts = [
             {"prompt": text, "prompt_token_ids": tokenizer.encode(text, add_special_tokens=False)} for text in texts
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
     def run(self, requests: Iterable[Request]) -> Generator[TokenEvent, None, None]:
         """The events of ready-made requests, which are drawn only as the queue has room. Closing it aborts them."""
@@ -195,7 +214,7 @@ class LLM:
             )
         return self.tokenizer
 
-    def _prepare(self, prompt: Prompt, params: SamplingParams) -> tuple[Request, RequestOutput]:
+    def _prepare(self, prompt: Prompt, params: SamplingParams) -> Prepared:
         given: Mapping[str, Any] = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if not isinstance(given, Mapping) or not given.keys() & {"prompt", "prompt_token_ids"}:
             raise InvalidRequest('A prompt is a string or {"prompt_token_ids": [...]}.', "prompt")
@@ -215,7 +234,32 @@ class LLM:
         choices = [CompletionOutput(choice) for choice in request.choices]
         return request, RequestOutput(request.id, text, ids, choices, RequestMetrics(time.monotonic()))
 
-    def _collect(self, prepared: list[tuple[Request, RequestOutput]], use_tqdm: bool) -> list[RequestOutput]:
+    def _adapted(self, prepared: list[Prepared], given: Adapters) -> list[Prepared]:
+        each = [given] * len(prepared) if given is None or isinstance(given, LoRARequest) else given
+        if len(each) != len(prepared):
+            raise InvalidRequest(f"There are {len(prepared)} prompts but {len(each)} adapters. Give one, or one each.")
+        adapters = {lora: lora and self._check_adapter(lora) for lora in set(each)}
+        pairs = zip(prepared, each, strict=True)
+        return [(replace(request, adapter=adapters[lora]), output) for (request, output), lora in pairs]
+
+    def _check_adapter(self, lora: LoRARequest) -> Adapter:
+        """A folder is looked at anew in each call, since training may have written to it."""
+        if not self.resolved.settings.enable_lora:
+            raise InvalidRequest("LoRA is not enabled. Pass enable_lora=True to LLM.", "lora_request")
+        path = os.fspath(lora.lora_path)
+        try:
+            adapter = self._hub_adapters.get(path) or check_adapter(lora.lora_name, path, self._base_modules)
+        except ConfigError as error:
+            raise InvalidRequest(str(error), "lora_request") from None
+        if adapter.revision:
+            self._hub_adapters[path] = adapter
+        return adapter
+
+    @cached_property
+    def _base_modules(self) -> BaseModules:
+        return base_modules(self.resolved.source.model, self.resolved.spec, self.resolved.settings)
+
+    def _collect(self, prepared: list[Prepared], use_tqdm: bool) -> list[RequestOutput]:
         outputs = {request.id: output for request, output in prepared}
         with (
             tqdm(total=len(prepared), desc="Generating", unit="prompt", disable=not use_tqdm) as progress,

@@ -27,6 +27,7 @@ class Chunk(NamedTuple):
     token_ids: list[int]  # ~n stands for the token of the last step's nth sampling, which isn't known yet
     tables: list["array[int]"]
     state: ChunkState | None = None
+    adapter_slot: int = -1
 
 
 class SamplingMetadata(NamedTuple):
@@ -52,6 +53,7 @@ class Joined(NamedTuple):
     stop_ids: frozenset[int]
     history: list[int]  # its tokens, if a penalty needs them
     carried: int | None  # the sampling of the last step that gives one more
+    adapter_slot: int = -1
 
 
 class TableChange(NamedTuple):

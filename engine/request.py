@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from kvferry.engine.adapter import Adapter
+from kvferry.engine.cache.keys import PrefixKeys
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.params import SamplingParams
 
@@ -48,6 +50,10 @@ class Request:
     priority: int = 0  # a lower one is admitted and computed sooner, and preempted later
     bad_words: tuple[tuple[int, ...], ...] = ()  # runs of tokens that the reply may not complete
     thinking: ThinkingSpan | None = None
+    adapter: Adapter | None = None
+
+    def prefix_keys(self, identity: bytes) -> PrefixKeys:
+        return PrefixKeys(identity, self.cache_salt, self.adapter and self.adapter.digest)
 
 
 class TokenLogprobs(NamedTuple):

@@ -3,16 +3,17 @@
 import heapq
 import itertools
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
-from kvferry.engine.cache.keys import KEY_TOKENS, STATE, PrefixKeys
+from kvferry.engine.cache.keys import KEY_TOKENS, STATE
 from kvferry.engine.cache.messages import Fetch, Grant, Handoff, ReceivedKV, Report
 from kvferry.engine.counters import Counters
 from kvferry.engine.decode_batch import DecodeBatch, Member
 from kvferry.engine.lease import Lease
+from kvferry.engine.lora.slots import AdapterSlots
 from kvferry.engine.params import SamplingParams
 from kvferry.engine.plan import Chunk, Outcome, Plan, Sample, SamplingMetadata, Score
 from kvferry.engine.request import Request, TokenEvent, TokenLogprobs
@@ -55,6 +56,7 @@ class Scheduler:
         self.counters = Counters()
         self.decodes = DecodeBatch(lease, min(self.max_num_seqs, lease.layout.chunk))
         self.ranks_count_tokens = False  # so that a sequence with a penalty may join the decode batch
+        self.adapters: AdapterSlots | None = None  # with LoRA enabled
         # Both in order of precedence, among requests of one priority.
         self.waiting: dict[int, Sequence] = {}
         self.running: dict[int, Sequence] = {}
@@ -93,6 +95,9 @@ class Scheduler:
         A request with a grammar comes with a matcher for each choice.
         """
         assert (matchers is None) == (request.grammar is None)
+        if request.adapter:
+            assert self.adapters, "LoRA is not enabled"
+            self.adapters.enter(request)
         self._has_priorities |= request.priority != 0
         fresh = [choice for choice, generated in request.choices.items() if not generated]
         for choice, generated in request.choices.items():
@@ -156,9 +161,21 @@ class Scheduler:
         for sequence in self._handed_off.pop(request_id, ()) if choice is None else ():
             self.lease.release(sequence)
 
+    def assign_adapters(self) -> list[TokenEvent]:
+        """Find waiting requests their adapters' slots. Returns the last events of those that can't have one."""
+        events = []
+        for request, error in self.adapters.assign() if self.adapters else ():
+            self.abort(request.id)
+            for choice, tokens in request.choices.items():
+                end = TokenEvent(request.id, choice, len(tokens), [], finish_reason="error")
+                events.append(replace(end, error=error, internal_error=True))
+        return events
+
     def report(self, now: bool = False) -> Report | None:
         room = max(0, self.max_num_seqs - len(self.running))
         ready = (sequence for sequence in self.waiting.values() if sequence.status is not Status.FETCHING)
+        if self.adapters and (slotless := self.adapters.waiting):
+            ready = (sequence for sequence in ready if sequence.request.id not in slotless)
         first = heapq.nsmallest(room, ready, _priority) if self._has_priorities else list(itertools.islice(ready, room))
         return self.lease.report(self.running.values(), first, now)
 
@@ -180,6 +197,8 @@ class Scheduler:
             sequence = self.waiting.pop(admission.sequence)
             self.counters.recomputed_tokens += max(0, sequence.computed - admission.computed)
             self.lease.settle(sequence, admission)
+            if self.adapters and sequence.request.adapter:
+                sequence.adapter_slot = self.adapters.slot_of(sequence.request)
             self.running[sequence.id], sequence.status = sequence, Status.ADMITTED
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = min(admission.computed, len(sequence.request.prompt))
@@ -267,7 +286,7 @@ class Scheduler:
                 self._preempt(sequence, intact=False)
 
     def _new_sequence(self, request: Request, choice: int, tokens: list[int]) -> Sequence:
-        keys = None if self._identity is None else PrefixKeys(self._identity, request.cache_salt)
+        keys = None if self._identity is None else request.prefix_keys(self._identity)
         sequence = Sequence(next(self._ids), request, choice, tokens, keys, proposer=NgramProposer(self.lookup))
         self._by_request.setdefault(request.id, {})[choice] = sequence
         return sequence
@@ -326,7 +345,8 @@ class Scheduler:
         is_held = carried is not None and _reads_its_tokens(sequence)
         plan.holds_sampling |= is_held
         state = self.lease.slots.plan(sequence, start, end) if self.lease.slots else None
-        plan.chunks.append(Chunk(start, tokens, [table[:] for table in sequence.tables.groups], state))
+        tables = [table[:] for table in sequence.tables.groups]
+        plan.chunks.append(Chunk(start, tokens, tables, state, sequence.adapter_slot))
         if sequence.scores is not None:
             for position in range(max(start, len(sequence.scores)), min(end, len(sequence.tokens) - 1)):
                 row = step.rows + position - start
@@ -378,6 +398,7 @@ class Scheduler:
         parent.followers = []
         for child in children:
             child.cached_tokens, child.matcher = parent.cached_tokens, parent.matcher and parent.matcher.copy()
+            child.adapter_slot = parent.adapter_slot
             if self.lease.fork(parent, child):
                 self.running[child.id], child.status = child, Status.ADMITTED
             else:  # it will start from the prompt's snapshot
@@ -436,6 +457,8 @@ class Scheduler:
         del choices[sequence.choice]
         if not choices:
             del self._by_request[sequence.request.id]
+            if self.adapters and sequence.request.adapter:
+                self.adapters.leave(sequence.request)
 
     def _count(self, step: Step) -> None:
         counters, kinds = self.counters, [copy.kind for copy in step.plan.copies if copy.group != STATE]

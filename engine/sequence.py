@@ -63,6 +63,7 @@ class Sequence:
     cached_tokens: int | None = None  # known from its first admission
     tables: BlockTables = field(default_factory=BlockTables)
     state: StateSlots = field(default_factory=StateSlots)
+    adapter_slot: int = -1  # known from its admission
 
     # KV from elsewhere: where it waits, the order to fetch it, and what came.
     handoff: Handoff | None = None

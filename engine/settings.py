@@ -138,6 +138,14 @@ class EngineSettings(Settings):
     """Most draft tokens of a sequence in a step, found by looking its last ones up in its own text. Try 8."""
     speculative_config: Annotated[SpeculativeConfig, BeforeValidator(read_object)] | None = None
     """The same in vLLM's form, such as {"method": "ngram", "num_speculative_tokens": 8}."""
+    enable_lora: bool = False
+    """Let requests choose LoRA adapters. A server that has `lora_modules` turns it on."""
+    max_loras: int = Field(default=8, ge=1, le=1024)
+    """Most adapters in a step. Each has a slot beside the weights, and requests for others wait for one."""
+    max_lora_rank: int = Field(default=16, ge=1, le=512)
+    """The highest rank of an adapter, which sizes the slots."""
+    max_cpu_loras: int | None = Field(default=None, ge=1)
+    """How many of the most used adapters each rank keeps in host memory. Default: twice `max_loras`."""
     threads: int | None = Field(default=None, ge=1)
     """CPU threads of each rank. Default: the usable cores, shared among the ranks."""
     load_format: Literal["auto", "safetensors", "dummy"] = "auto"

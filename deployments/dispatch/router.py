@@ -18,7 +18,6 @@ from kvferry.cluster.routing import route
 from kvferry.cluster.tasks import spawn
 from kvferry.deployments.dispatch.channel import Attempt, Channel
 from kvferry.deployments.refusals import Unavailable
-from kvferry.engine.cache.keys import PrefixKeys
 from kvferry.engine.request import Request
 
 LOCATE_SECONDS = 0.05  # a slow cache manager costs a request its affinity, and no more
@@ -87,7 +86,7 @@ class Router:
 
     async def _locate(self, request: Request) -> dict[str, int]:
         prompt = request.prompt
-        chains = [PrefixKeys(each, request.cache_salt).between(prompt, 0, len(prompt) - 1) for each in self.identities]
+        chains = [request.prefix_keys(each).between(prompt, 0, len(prompt) - 1) for each in self.identities]
         if any(chains):
             with suppress(RayError, TimeoutError):
                 async with asyncio.timeout(LOCATE_SECONDS):

@@ -11,11 +11,13 @@ _PACK = struct.Struct(f"<{KEY_TOKENS}I").pack
 
 
 class PrefixKeys:
-    """A SHA-256 chain over the model's identity, the request's salt and the tokens, 16 at a time."""
+    """A SHA-256 chain over the model's identity, the request's adapter and salt, and the tokens, 16 at a time."""
 
-    def __init__(self, identity: bytes, salt: str | None) -> None:
+    def __init__(self, identity: bytes, salt: str | None, adapter: str | None = None) -> None:
         salted = b"" if salt is None else b"salt:" + salt.encode(errors="surrogatepass")
-        self._chain = [hashlib.sha256(b"kvferry prefix 1" + hashlib.sha256(identity).digest() + salted).digest()]
+        adapted = b"" if adapter is None else b"adapter:" + adapter.encode()  # a digest, so of a fixed length
+        model = hashlib.sha256(identity).digest() + adapted
+        self._chain = [hashlib.sha256(b"kvferry prefix 1" + model + salted).digest()]
 
     def assume(self, keys: list[bytes]) -> None:
         """Take the keys of tokens that we don't have."""

@@ -7,14 +7,16 @@ from torch import Tensor
 
 from kvferry.engine.cache.layout import HOLE, CacheLayout
 from kvferry.engine.plan import ChunkState, Decodes, Plan
+from kvferry.kernels.adapters import NO_ADAPTER
 from kvferry.kernels.operands import Batch, Ints
 
 
 class BatchBuilder:
-    def __init__(self, layout: CacheLayout, size: int) -> None:
+    def __init__(self, layout: CacheLayout, size: int, has_adapters: bool = False) -> None:
         """`size` is that of the decode batch."""
         self._layout = layout
         self._tables = np.full((len(layout.groups), size, 0), HOLE, np.int32)  # it widens as sequences grow
+        self._adapter_slots = np.full(size, NO_ADAPTER, np.int32) if has_adapters else None
 
     def build(self, plan: Plan, carried: Tensor | None) -> Batch:
         """The decodes' rows come first, then the chunks'."""
@@ -32,14 +34,20 @@ class BatchBuilder:
                 tables[group, sequence, : len(table)] = table
         starts = [*range(count), *accumulate((len(chunk.token_ids) for chunk in chunks), initial=count)]
         rows = np.array(token_ids, np.int32), np.array(positions, np.int32), np.array(starts, np.int32)
-        if states := decodes.states + [chunk.state for chunk in chunks if chunk.state]:
-            return Batch(*rows, tables, carried, *_slots(states, starts, positions))
-        return Batch(*rows, tables, carried)
+        adapters = None
+        if self._adapter_slots is not None:
+            of_chunks = np.array([chunk.adapter_slot for chunk in chunks], np.int32)
+            adapters = np.concatenate([self._adapter_slots[decodes.numbers], of_chunks])
+        states = decodes.states + [chunk.state for chunk in chunks if chunk.state]
+        sources, targets = _slots(states, starts, positions) if states else (None, None)
+        return Batch(*rows, tables, carried, sources, targets, adapters)
 
     def _update(self, decodes: Decodes) -> None:
         for joined in decodes.joined:
             self._widen(max(map(len, joined.tables)))
             self._tables[:, joined.number] = HOLE
+            if self._adapter_slots is not None:
+                self._adapter_slots[joined.number] = joined.adapter_slot
             for group, table in enumerate(joined.tables):
                 self._tables[group, joined.number, : len(table)] = table
         for group, number, place, block in decodes.changes:

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvferry.engine.adapter import Adapter
 from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.execution.batches import BatchBuilder
@@ -17,6 +18,7 @@ from kvferry.engine.execution.sizing import head_rows, kv_memory, size_cache
 from kvferry.engine.execution.stores import RankStores
 from kvferry.engine.loading.loader import load_weights
 from kvferry.engine.loading.resolved import ResolvedConfig
+from kvferry.engine.lora.rank import RankAdapters
 from kvferry.engine.models.decoder import Decoder
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.plan import Decodes, Outcome, Plan, Sample, SamplingMetadata, Score
@@ -61,7 +63,7 @@ class Runner:
             self._estimate = size_cache(resolved, kv_memory(resolved, self._memory), quiet=True)
             needs = resolved.needs(self.shard)
             self.backend = open_backend(platform.name, settings.attention_backend, settings.threads, group, needs)
-            self._model = _load_model(resolved, self.shard, self.backend)
+            self._model, self._adapters = _load_model(resolved, self.shard, self.backend)
         except (DeviceMissing, NoBackend) as error:
             raise ConfigError(str(error)) from None
         except torch.OutOfMemoryError:
@@ -103,7 +105,7 @@ class Runner:
         backend.enter_thread()
         self.stores = RankStores(resolved, self.shard, backend, layout)
         self._forward, self._head = self._model(self.stores, max_model_len)
-        self._batches = BatchBuilder(layout, self._sequences)
+        self._batches = BatchBuilder(layout, self._sequences, settings.enable_lora)
         bounds = Bounds(len(layout.groups), self._sequences, layout.blocks_for(max_model_len))
         if isinstance(backend, StaticBackend):
             rows = min(layout.chunk, max_model_len)
@@ -136,6 +138,15 @@ class Runner:
     def export_state(self, slot: int) -> NDArray[np.float32]:
         self.backend.enter_thread()
         return self.stores.export_state(slot)
+
+    def keep_adapters(self, adapters: list[Adapter], seconds: float) -> dict[str, str | None]:
+        assert self._adapters
+        return self._adapters.keep(adapters, seconds)
+
+    def fill_adapter(self, slot: int, digest: str) -> None:
+        assert self._adapters
+        self.backend.enter_thread()
+        self._adapters.fill(slot, digest)
 
     def close(self) -> None:
         self.backend.close()
@@ -214,20 +225,20 @@ class Runner:
 
 def _load_model(
     resolved: ResolvedConfig, shard: Shard, backend: Backend
-) -> Callable[[RankStores, int], tuple[Forward, Head]]:
-    """Load the weights. The result takes the stores and the context's length, which are settled later."""
+) -> tuple[Callable[[RankStores, int], tuple[Forward, Head]], RankAdapters | None]:
+    """Load the weights. The function takes the stores and the context's length, which are settled later."""
     if resolved.platform.traces_model:
         from kvferry.engine.loading.openvino import load_graph  # imports OpenVINO
 
         graph = load_graph(resolved, backend)
-        return lambda stores, context: graph(stores.kv[0], context)
+        return lambda stores, context: graph(stores.kv[0], context), None
     weights = load_weights(resolved, shard, backend)
 
     def bind(stores: RankStores, context: int) -> tuple[Forward, Head]:
         decoder = Decoder(resolved.spec, shard, backend, weights, stores.kv, context, stores.states)
         return decoder.forward, decoder.logits
 
-    return bind
+    return bind, RankAdapters(resolved, shard, backend, weights) if resolved.settings.enable_lora else None
 
 
 def _sums(hidden: Tensor, plan: Plan) -> list[NDArray[np.float64]]:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.loading.resolved import ResolvedConfig
+from kvferry.engine.lora.targets import slot_parameters
 from kvferry.engine.settings import EngineSettings
 from kvferry.engine.sizes import GIB, format_size
 from kvferry.kernels.contract import MemoryUse
@@ -30,6 +31,7 @@ def kv_memory(resolved: ResolvedConfig, memory: int, measured: MemoryUse | None 
     Without a measured peak, the activations are estimated.
     """
     settings, spec, weights = resolved.settings, resolved.spec, max(resolved.weight_bytes)
+    weights += slot_parameters(spec, resolved.shards[0], settings) * resolved.dtype.itemsize
     usable = memory if resolved.platform.in_host_memory else int(memory * settings.gpu_memory_utilization)
     shard, tokens = resolved.shards[0], settings.max_num_batched_tokens
     per_row = max(sum(part.activation_width(shard) for part in layer) for layer in spec.layers) + 4 * spec.hidden_size

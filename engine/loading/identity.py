@@ -8,12 +8,11 @@ A model that those labels can't describe is written out by its specs' own class 
 defaults are then part of the format too, and a test holds each family's text fixed.
 """
 
-import contextlib
 import hashlib
 from dataclasses import fields, is_dataclass, replace
-from pathlib import Path
 from typing import Any
 
+from kvferry.engine.loading.digests import file_digest
 from kvferry.engine.loading.exports import export_files
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.loading.source import ModelSource
@@ -22,7 +21,6 @@ from kvferry.engine.models.layers.attention import AttentionSpec
 from kvferry.engine.models.layers.mlp import MlpSpec
 from kvferry.engine.models.rotary import Rotary
 from kvferry.engine.models.spec import ModelSpec, Names
-from kvferry.kernels.host import cache_folder
 
 
 def model_identity(resolved: ResolvedConfig) -> bytes:
@@ -31,7 +29,7 @@ def model_identity(resolved: ResolvedConfig) -> bytes:
     if settings.load_format == "dummy":
         weights = [f"dummy {settings.seed or 0}"]
     elif source.is_folder:
-        weights = [_digest(path) for path in (export_files(source) if source.export else weight_files(source))]
+        weights = [file_digest(path) for path in (export_files(source) if source.export else weight_files(source))]
     else:
         weights = [f"commit {source.revision}", *_choice_of_file(source)]
     if settings.quantization:
@@ -149,19 +147,3 @@ def _choice_of_file(source: ModelSource) -> list[str]:
     names, main = source.names(), main_file(source)
     order = [name for whole in (SAFETENSORS[0], PICKLED[0]) for name in (whole + INDEX, whole) if name in names]
     return [] if order[:1] == [main] else [f"weights from {main}"]
-
-
-def _digest(path: Path) -> str:
-    """Of the whole file, since a fine-tune may change only a few rows. Remembered until the file changes."""
-    status = path.stat()
-    version = (str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-    note = cache_folder() / "digests" / hashlib.sha256(repr(version).encode()).hexdigest()
-    with contextlib.suppress(OSError, ValueError):
-        if len(known := note.read_text()) == 64:
-            return known
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    with contextlib.suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        note.write_text(digest)
-    return digest

@@ -115,7 +115,7 @@ class ResolvedConfig:
             for each in attention
         )
         needs = Needs(*first, block_size, _name(self.dtype), _name(self.kv_dtype))
-        needs = replace(needs, features=tuple(sorted(self.spec.features)), other_heads=tuple(others))
+        needs = replace(needs, features=_features(self.spec, self.settings), other_heads=tuple(others))
         needs = replace(needs, batch_invariant=self.settings.batch_invariant)
         if state := self.state_shape(shard):
             needs = replace(needs, state=astuple(state)[1:])
@@ -180,7 +180,7 @@ def _fitted(
         raise ConfigError(
             f"attention_backend '{name}' can't run on device '{platform.name}'. Leave attention_backend at auto."
         )
-    features, on_device = tuple(sorted(spec.features)), [each for each in candidates() if each.device == platform.name]
+    features, on_device = _features(spec, settings), [each for each in candidates() if each.device == platform.name]
     lacks = [each.lack(features) for each in on_device if name in ("auto", each.name)]
     if all(lacks):
         subject, remedy = f"device '{platform.name}'", "Set device to cpu or cuda"
@@ -205,6 +205,10 @@ def _fitted(
         raise ConfigError(refusal)
     kv_cache_dtype = platform.kv_cache_dtype(wants) if settings.kv_cache_dtype == "auto" else settings.kv_cache_dtype
     return settings.model_copy(update={"block_size": wants.block_size, "kv_cache_dtype": kv_cache_dtype})
+
+
+def _features(spec: ModelSpec, settings: EngineSettings) -> tuple[str, ...]:
+    return tuple(sorted(spec.features | ({"lora"} if settings.enable_lora else set())))
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -18,9 +18,10 @@ from kvferry.engine.errors import ConfigError
 
 SMALL_FILES = ["*.json", "*.jinja", "tokenizer*.model", "merges.txt"]
 MORE_TEMPLATES = "additional_chat_templates/*.jinja"
+ADAPTER_CONFIG = "adapter_config.json"
 NO_CONFIG = (
     "'{}' has no config.json, so it is no transformers checkpoint. "
-    "For a GGUF file, use the original model. For a LoRA adapter, merge it into its base model."
+    "For a GGUF file, use the original model. For a LoRA adapter, serve its base model with lora_modules."
 )
 
 logger = logging.getLogger(__name__)
@@ -108,7 +109,7 @@ class ModelSource:
         if self.is_folder:
             return Path(self.model).expanduser()
         if Path(self.model).expanduser().is_file():
-            raise ConfigError(f"'{self.model}' is a file. Give the folder that holds the model's config.json.")
+            raise ConfigError(f"'{self.model}' is a file. Give the folder that holds the model's {self.first_file}.")
         if self.model.startswith(("/", ".", "~")):
             raise ConfigError(f"The model folder '{self.model}' doesn't exist. Give a folder or a Hugging Face name.")
         with self._hub_errors():
@@ -148,10 +149,12 @@ class ModelSource:
                 "Check the name; a private model needs HF_TOKEN."
             ) from None
         except errors.RemoteEntryNotFoundError:
-            no_tokenizer = f"'{self.model}' has no {self.first_file}. Set tokenizer to a model that has."
-            raise ConfigError(
-                NO_CONFIG.format(self.model) if self.first_file == "config.json" else no_tokenizer
-            ) from None
+            messages = {
+                "config.json": NO_CONFIG,
+                ADAPTER_CONFIG: f"'{{}}' has no {ADAPTER_CONFIG}. Give an adapter that PEFT has saved.",
+            }
+            no_tokenizer = f"'{{}}' has no {self.first_file}. Set tokenizer to a model that has."
+            raise ConfigError(messages.get(self.first_file, no_tokenizer).format(self.model)) from None
         except (errors.EntryNotFoundError, httpx2.HTTPError, OSError) as error:
             cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) else None
             reason = str(cause or error).strip().partition("\n")[0] or type(cause or error).__name__

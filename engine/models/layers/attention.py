@@ -108,12 +108,12 @@ class AttentionSpec(MixerSpec):
         )
 
         def attend(x: Tensor, batch: Batch, add_to: Tensor | None) -> Tensor:
-            qkv = backend.linear(x, qkv_proj)  # [rows, (heads + 2 * kv_heads) * dim]
+            qkv = backend.project(x, qkv_proj, batch)  # [rows, (heads + 2 * kv_heads) * dim]
             queries = backend.rotate_and_cache(qkv, store, layer, batch)  # [rows, heads * dim]
             mixed = backend.attention(queries, store, layer, batch)
             if gate_proj:
-                mixed = backend.multiply(mixed, backend.linear(x, gate_proj), sigmoid=True)
-            return backend.linear(mixed, o_proj, add_to=add_to)
+                mixed = backend.multiply(mixed, backend.project(x, gate_proj, batch), sigmoid=True)
+            return backend.project(mixed, o_proj, batch, add_to=add_to)
 
         return attend
 

@@ -71,8 +71,8 @@ class DeltaNetSpec(MixerSpec):
         )
 
         def mix(x: Tensor, batch: Batch, add_to: Tensor | None) -> Tensor:
-            projected = backend.linear(x, in_proj)  # [rows, q|k|v|z|b|a]
-            return backend.linear(backend.delta_net(projected, states, layer, batch), out_proj, add_to=add_to)
+            projected = backend.project(x, in_proj, batch)  # [rows, q|k|v|z|b|a]
+            return backend.project(backend.delta_net(projected, states, layer, batch), out_proj, batch, add_to=add_to)
 
         return mix
 

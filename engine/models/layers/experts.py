@@ -87,7 +87,7 @@ class ExpertsSpec(PartSpec):
             scores = backend.linear(x, matrices["router"])  # [rows, experts]
             y = backend.experts(x, scores, stacks["up_proj"], stacks["down_proj"], routing, add_to)
             if shared:
-                gate = backend.linear(x, matrices["shared_gate"])  # [rows, 1]
+                gate = backend.project(x, matrices["shared_gate"], batch)  # [rows, 1]
                 y = backend.multiply(shared(x, batch, None), gate, sigmoid=True, add_to=y)
             return y
 

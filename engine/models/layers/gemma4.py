@@ -48,10 +48,10 @@ class LayerEmbedding:
         scale = float(torch.tensor(self.width**0.5, dtype=table.dtype)) * 2**-0.5
 
         def add_embedding(x: Tensor, batch: Batch) -> Tensor:
-            projected = backend.norm(backend.linear(context.embeddings(), projection), norm)
+            projected = backend.norm(backend.project(context.embeddings(), projection, batch), norm)
             gate = backend.embed(table, batch, scale=scale, add_to=projected)
-            inner = backend.multiply(backend.linear(x, matrices["up_proj"], activation=self.activation), gate)
-            return backend.norm(backend.linear(inner, matrices["down_proj"]), norms["post_norm"], add_to=x)
+            inner = backend.multiply(backend.project(x, matrices["up_proj"], batch, activation=self.activation), gate)
+            return backend.norm(backend.project(inner, matrices["down_proj"], batch), norms["post_norm"], add_to=x)
 
         return add_embedding
 

@@ -37,8 +37,9 @@ class MlpSpec(PartSpec):
         backend, matrices = context.backend, context.weights.matrices
         up_proj, down_proj = matrices["up_proj"], matrices["down_proj"]
 
-        def mlp(x: Tensor, _: Batch, add_to: Tensor | None) -> Tensor:
-            return backend.linear(backend.linear(x, up_proj, activation=self.activation), down_proj, add_to=add_to)
+        def mlp(x: Tensor, batch: Batch, add_to: Tensor | None) -> Tensor:
+            inner = backend.project(x, up_proj, batch, activation=self.activation)
+            return backend.project(inner, down_proj, batch, add_to=add_to)
 
         return mlp
 
