@@ -13,24 +13,25 @@ from kvferry.engine.errors import ConfigError
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.lora.files import read_weights
 from kvferry.engine.lora.peft import TOWERS, Scaling, factor_of, plain_name
-from kvferry.engine.lora.targets import segments_of, shape_of
+from kvferry.engine.lora.targets import Segment, adapted_sources, parts_of, shape_of
 from kvferry.engine.models.layers.part import Weights
 from kvferry.engine.models.shard import Shard
 from kvferry.kernels.adapters import LowRank, MatrixAdapters
 from kvferry.kernels.contract import Backend
 
-Updates = dict[str, list[LowRank | None]]  # by the key of a matrix, for each of its segments
+Updates = list[list[LowRank | None]]  # for each segment of each matrix
 
 logger = logging.getLogger(__name__)
 
 
 class RankAdapters:
     def __init__(self, resolved: ResolvedConfig, shard: Shard, backend: Backend, weights: Weights) -> None:
-        self._segments, self._dtype = segments_of(resolved.spec, shard), resolved.dtype
-        self._slots: dict[str, MatrixAdapters] = {}
-        for key, segments in self._segments.items():
-            matrix = weights.matrices[key]
-            self._slots[key] = matrix.adapters = backend.new_adapters(matrix, shape_of(segments, resolved.settings))
+        self._dtype = resolved.dtype
+        self._matrices: list[tuple[MatrixAdapters, list[Segment]]] = []
+        for key, source in adapted_sources(resolved.spec, shard).items():
+            for matrix, segments in parts_of(weights.matrices[key], source):
+                matrix.adapters = backend.new_adapters(matrix, shape_of(segments, resolved.settings))
+                self._matrices.append((matrix.adapters, segments))
         self._kept: dict[str, Future[Updates]] = {}
         self._reader = ThreadPoolExecutor(2, "kvferry-adapters")  # so that no step waits for a disk or a download
 
@@ -49,16 +50,16 @@ class RankAdapters:
         return {digest: str(error) if error else None for digest, error in errors.items()}
 
     def fill(self, slot: int, digest: str) -> None:
-        for key, updates in self._kept[digest].result().items():
-            self._slots[key].fill(slot, updates)
+        for (adapters, _), updates in zip(self._matrices, self._kept[digest].result(), strict=True):
+            adapters.fill(slot, updates)
 
     def _read(self, adapter: Adapter) -> Updates:
         try:
             modules = self._factors(adapter, _tensors(adapter))
-            return {
-                key: [segment.share(modules[segment.module]) if segment.module in modules else None for segment in each]
-                for key, each in self._segments.items()
-            }
+            return [
+                [each.share(modules[each.module]) if each.module in modules else None for each in segments]
+                for _, segments in self._matrices
+            ]
         except Exception as error:  # it costs only this adapter's requests
             message = f"The LoRA adapter '{adapter.name}' can't be read: {error}"
             logger.error("%s", message, exc_info=not isinstance(error, ConfigError))
