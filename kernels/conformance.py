@@ -214,7 +214,8 @@ def check_compile(trial: Trial) -> None:
         compiled, forward = two_layers(trial, embedding_scale=1.0)
     for spans in ([(0, 30), (20, 2)], [(70, 1)]):
         batch = trial.batch(spans)
-        trial.expect(compiled(batch), forward(batch).cpu(), trial.backend.new_store(trial.shape, 1).arithmetic)
+        precision = trial.pass_precision or trial.backend.new_store(trial.shape, 1).arithmetic
+        trial.expect(compiled(batch), forward(batch).cpu(), precision)
 
 
 def check_capture(trial: Trial) -> None:
@@ -231,7 +232,7 @@ def check_capture(trial: Trial) -> None:
         )
         if "delta_net" in trial.case.features:
             feature_checks.expect_same_states(trial, partial(captured, carrying), partial(forward, batch))
-        trial.expect(captured(carrying).cpu(), forward(batch).cpu())
+        trial.expect(captured(carrying).cpu(), forward(batch).cpu(), trial.pass_precision)
 
 
 Check = Callable[[Trial], None]

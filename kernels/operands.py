@@ -17,6 +17,8 @@ UNIT = 16  # tokens: blocks are multiples of this, and travel in pieces of this 
 GROUP = 32  # neighbouring inputs whose quantized weights share a scale
 L2_EPS = 1e-6  # added to the squared length of a delta net's queries and keys
 U8_HEADER = 8  # bytes: in uint8, each head of each token starts with a float32 scale and zero point
+FP8 = torch.float8_e4m3fn
+FP8_HEADER = 4  # and in FP8, with a float32 scale
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class KVShape:
     @property
     def width(self) -> int:
         """Of one head of one token."""
-        return self.head_dim + U8_HEADER * (self.dtype == torch.uint8)
+        return self.head_dim + {torch.uint8: U8_HEADER, FP8: FP8_HEADER}.get(self.dtype, 0)
 
     @property
     def head_bytes(self) -> int:

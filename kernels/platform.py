@@ -31,6 +31,7 @@ class Wants(NamedTuple):
     soft_cap: bool
     overflows_float16: bool
     features: tuple[str, ...] = ()  # of the registry's `FEATURES`
+    attention_backend: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Platform:
     compiled_only: bool = False
     traces_model: bool = False  # it runs the model as one graph, which is traced once and kept on disk
     quantizes: bool = False
+    fp8_kv: bool = False
     group_scales: bool = True  # quantized weights have a scale for each group of inputs, not one for each output
 
     @property
@@ -94,6 +96,10 @@ class Platform:
                 f"'{wants.model}' is an OpenVINO export, which device '{self.name}' can't run. "
                 "Set device to openvino, or use the original checkpoint."
             )
+        # The CPU's reference has an FP8 cache, but is too slow to be taken unasked.
+        if wants.kv_cache_dtype == "fp8" and not self.fp8_kv and wants.attention_backend in ("auto", self.name):
+            other = "Set it to u8" if self.quantizes else "Remove it"
+            return f"kv_cache_dtype 'fp8' doesn't run on device '{self.name}'. {other}, or set device to cuda."
         key, value = ("quantization", wants.quantization) if wants.quantization else ("kv_cache_dtype", "u8")
         if not self.quantizes and (wants.quantization or wants.kv_cache_dtype == "u8"):
             return f"{key} '{value}' doesn't run on device '{self.name}'. Remove it, or set device to cpu."

@@ -11,12 +11,12 @@ import torch
 import xxhash
 from torch import Tensor
 
-from kvferry.kernels.operands import U8_HEADER
+from kvferry.kernels.operands import FP8, FP8_HEADER, U8_HEADER
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest. A unit has the oldest that can describe it, so that older replicas read it.
 MAGIC = b"KVFU"
 # A dtype's place here is its number in stored units: add to the end only.
-ENCODINGS = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8)
+ENCODINGS = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.uint8, FP8)
 # magic, version, encoding, valid tokens, model identity, prefix key, layer group, layers, KV heads, head size
 HEADER = struct.Struct("<4sHBB32s32sHHHH")
 STATE_FORMAT_VERSION = 1
@@ -25,18 +25,37 @@ STATE_MAGIC = b"KVFS"
 STATE_HEADER = struct.Struct("<4sHH32s32sHHII")
 CHECKSUM_BYTES = 16  # XXH3: it guards against damage, and SHA-256 would take as long as the transfer
 SMALLEST_SCALE = 1e-8
+LEAST_FP8_EXPONENT = 127 - 64  # of a scale, as float32 stores it
+
+
+def to_fp8(data: Tensor) -> tuple[Tensor, Tensor]:
+    """FP8 numbers, and a float32 scale for the last dimension: the least power of two that brings it within 448.
+
+    So nothing overflows, and widening is exact. Data that isn't finite gets a scale of NaN.
+    """
+    largest = data.abs().amax(-1, keepdim=True).float()
+    # 448 is 1.75 * 2**8, and a mantissa above 1.75 carries into the exponent.
+    exponents = (((largest.view(torch.int32) + 0x1FFFFF) >> 23) - 8).clamp(min=LEAST_FP8_EXPONENT)
+    scales = (exponents << 23).view(torch.float32).where(largest.isfinite(), torch.nan)
+    return (data / scales).to(FP8), scales
 
 
 def recoded(data: Tensor, dtype: torch.dtype) -> Tensor:
-    """Convert keys or values between the float types and uint8, which is laid out as OpenVINO's kernels read it.
+    """Convert keys or values between the float types, FP8, and uint8, which is laid out as OpenVINO's kernels read it.
 
-    The last dimension is one head of one token. In uint8 that is a scale, a zero point, and a byte a value.
+    The last dimension is one head of one token. In 8 bits that is a scale, for uint8 a zero point, and a byte a value.
     """
     if data.dtype == dtype:
         return data
     if data.dtype == torch.uint8:
         header = data[..., :U8_HEADER].clone(memory_format=torch.contiguous_format).view(torch.float32)
-        return ((data[..., U8_HEADER:] - header[..., 1:]) * header[..., :1]).to(dtype)
+        return recoded((data[..., U8_HEADER:] - header[..., 1:]) * header[..., :1], dtype)
+    if data.dtype == FP8:
+        scales = data[..., :FP8_HEADER].clone(memory_format=torch.contiguous_format).view(torch.float32)
+        return recoded(data[..., FP8_HEADER:].float() * scales, dtype)
+    if dtype == FP8:
+        values, scales = to_fp8(data)
+        return torch.cat([scales.view(torch.uint8), values.view(torch.uint8)], -1).view(FP8)
     if dtype != torch.uint8:
         return data.to(dtype)
     lowest, highest = data.float().aminmax(dim=-1, keepdim=True)
@@ -70,10 +89,8 @@ class Unit:
 
     def to_bytes(self) -> bytes:
         layers, _, tokens, heads, dim = self.data.shape
-        encoding = ENCODINGS.index(self.data.dtype)
-        header = HEADER.pack(
-            MAGIC, FORMAT_VERSION, encoding, tokens, self.model, self.key, self.group, layers, heads, dim
-        )
+        version, encoding = 2 if self.data.dtype == FP8 else 1, ENCODINGS.index(self.data.dtype)
+        header = HEADER.pack(MAGIC, version, encoding, tokens, self.model, self.key, self.group, layers, heads, dim)
         return _sealed(header, [each for each in (self.data, self.scales) if each is not None])
 
     @classmethod
@@ -131,13 +148,13 @@ def _sealed(header: bytes, tensors: list[Tensor]) -> bytes:
     return b"".join([*parts, checksum.digest()])
 
 
-def _checked(raw: bytes, magic: bytes, header: struct.Struct, known_version: int) -> memoryview:
+def _checked(raw: bytes, magic: bytes, header: struct.Struct, newest: int) -> memoryview:
     """All but the checksum, if that, the magic and the version are right."""
     body, checksum = memoryview(raw)[:-CHECKSUM_BYTES], raw[-CHECKSUM_BYTES:]
     if len(body) < header.size or not raw.startswith(magic):
         raise BadUnit("This is not a KV unit.")
-    if (version := header.unpack_from(body)[1]) != known_version:
-        raise BadUnit(f"The KV unit has format version {version}, but this kvferry reads {known_version}.")
+    if not 1 <= (version := header.unpack_from(body)[1]) <= newest:
+        raise BadUnit(f"The KV unit has format version {version}, but this kvferry reads up to {newest}.")
     if xxhash.xxh3_128_digest(body) != checksum:
         raise BadUnit("The KV unit fails its checksum: it is damaged or cut short.")
     return body

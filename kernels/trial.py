@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.contract import Backend, KVStore, Matrix, StateStore
-from kvferry.kernels.operands import Batch, KVShape, Norm, StateShape
+from kvferry.kernels.operands import FP8, Batch, KVShape, Norm, StateShape
 from kvferry.kernels.oracle import Oracle
 from kvferry.kernels.packing import Packing, Use
 from kvferry.kernels.portable import recoded
 from kvferry.kernels.registry import Needs
 
 # By the least precise type on the way, for results of about unit size.
-TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.uint8: 6e-2}
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 6e-2, torch.uint8: 6e-2, FP8: 0.125}
 BLOCKS = 40
 STATE_SLOTS = 16
 
@@ -57,7 +57,12 @@ class Trial:
 
     def random(self, *size: int, scale: float = 1.0) -> Tensor:
         values = (torch.randn(size, generator=self.generator) * scale).to(self.case.dtype)
-        return (values.to(self.shape.dtype) if self.shape.dtype.is_floating_point else values).float()
+        return (values.to(self.shape.dtype) if self.shape.dtype.itemsize > 1 else values).float()
+
+    @property
+    def pass_precision(self) -> torch.dtype | None:
+        """Of a whole forward pass. Where it rounds to FP8, the least difference before that becomes a whole step."""
+        return FP8 if self.shape.dtype == FP8 else None
 
     def give(self, activations: Tensor) -> Tensor:
         return activations.to(self.backend.device, self.activations, copy=True)
@@ -141,4 +146,7 @@ def expect_close(actual: Tensor, expected: Tensor, tolerance: float) -> None:
 
 def expect_same_blocks(store: KVStore, reference: KVStore) -> None:
     everything = range(BLOCKS)
-    expect_close(store.export_blocks(everything), reference.export_blocks(everything), 0)
+    ours, theirs = store.export_blocks(everything), reference.export_blocks(everything)
+    if ours.dtype == theirs.dtype == FP8:  # the bytes of a scale are no numbers
+        ours, theirs = ours.view(torch.uint8), theirs.view(torch.uint8)
+    expect_close(ours, theirs, 0)

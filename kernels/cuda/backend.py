@@ -26,9 +26,10 @@ from kvferry.kernels.cuda.graphs import DecodeGraphs, HeadGraphs, MixedGraphs, S
 from kvferry.kernels.cuda.matrices import CudaMatrix, CudaStack
 from kvferry.kernels.cuda.speedups import SpeedUps, kernels
 from kvferry.kernels.cuda.staging import Staged, Stager
-from kvferry.kernels.cuda.store import CudaStateStore, CudaStore
+from kvferry.kernels.cuda.store import CudaStateStore, CudaStore, Fp8Store, Pages
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.operands import (
+    FP8,
     Activation,
     AttentionLayer,
     Batch,
@@ -59,11 +60,11 @@ class PagedAttention(AttentionKernel):
     def __call__(self, queries: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:
         assert isinstance(store, CudaStore)
         heads = queries.view(len(queries), layer.heads, store.shape.head_dim)
-        return self.attend(heads, *store.pages(layer.index), layer, self._stager(batch)).reshape(queries.shape)
+        return self.attend(heads, store.pages(layer.index), layer, self._stager(batch)).reshape(queries.shape)
 
     @abstractmethod
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, step: Staged) -> Tensor:
-        """[row, head, dim] in and out, over [page, token, kv_head, dim].
+    def attend(self, queries: Tensor, cache: Pages, layer: AttentionLayer, step: Staged) -> Tensor:
+        """[row, head, dim] in and out.
 
         If the step is `fixed`, a graph may be recording: only the step's sizes and device tensors may be used.
         """
@@ -100,7 +101,7 @@ class CudaBackend(QueuedBackend, ReferenceBackend):
         return CudaStack(count, outputs, inputs, dtype, gated, self.device)
 
     def new_store(self, shape: KVShape, num_blocks: int) -> KVStore:
-        return CudaStore(shape, num_blocks, self.streams)
+        return (Fp8Store if shape.dtype == FP8 else CudaStore)(shape, num_blocks, self.streams)
 
     def new_state_store(self, shape: StateShape, num_slots: int) -> StateStore:
         return CudaStateStore(shape, num_slots, self.streams)

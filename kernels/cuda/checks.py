@@ -97,7 +97,7 @@ def check_mixed_graphs(trial: Trial) -> None:
         )
         if "delta_net" in trial.case.features:
             expect_same_states(trial, partial(captured, carrying), partial(forward, batch))
-        trial.expect(captured(carrying).cpu(), forward(batch).cpu())
+        trial.expect(captured(carrying).cpu(), forward(batch).cpu(), trial.pass_precision)
 
 
 def check_head_graphs(trial: Trial) -> None:

@@ -41,4 +41,4 @@ class CudaPlatform(Platform):
         return next(limits for least, limits in STEP_LIMITS.items() if memory >= least << 30)
 
 
-CUDA = CudaPlatform("cuda", ray_resource="GPU", is_gpu=True)
+CUDA = CudaPlatform("cuda", ray_resource="GPU", is_gpu=True, fp8_kv=True)

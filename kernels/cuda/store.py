@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch import Tensor
 from kvferry.kernels.contract import StateStore, SwapSpace
 from kvferry.kernels.cuda.block_copier import BlockCopier
 from kvferry.kernels.cuda.streams import Streams
-from kvferry.kernels.operands import KVShape, StateShape
+from kvferry.kernels.operands import FP8, FP8_HEADER, KVShape, StateShape
+from kvferry.kernels.portable import recoded, to_fp8
 from kvferry.kernels.reference.store import ReferenceStore
 
 SLAB_BYTES = 256 << 20  # a power of two, to which torch rounds pinned memory up
@@ -18,6 +20,24 @@ SLAB_BYTES = 256 << 20  # a power of two, to which torch rounds pinned memory up
 Numbering = Callable[[Sequence[int]], list[int]]  # from the engine's numbers to the copier's
 
 logger = logging.getLogger(__name__)
+
+
+class Pages(NamedTuple):
+    """One layer's part of a store."""
+
+    keys: Tensor  # [page, token, kv_head, dim]. Each page is contiguous, and FP8 is held as int8.
+    values: Tensor
+    key_scales: Tensor | None = None  # with FP8: float32 [page, token, kv_head, 1]
+    value_scales: Tensor | None = None
+
+    def read(self, pages: Tensor, offsets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """These tokens' keys and values, each [token, kv_head, dim]."""
+
+        def gather(data: Tensor, scales: Tensor | None) -> Tensor:
+            own = data[pages, offsets]
+            return (own if scales is None else own.view(FP8).float() * scales[pages, offsets]).to(dtype)
+
+        return gather(self.keys, self.key_scales), gather(self.values, self.value_scales)
 
 
 class CudaStore(ReferenceStore):
@@ -30,21 +50,27 @@ class CudaStore(ReferenceStore):
     def __init__(self, shape: KVShape, num_blocks: int, streams: Streams) -> None:
         super().__init__(shape, num_blocks, streams.device)
         self._streams, self._copier = streams, BlockCopier(self._memory.flatten(0, 1), shape.portable, streams)
-        self._layers = [(layer[0], layer[1]) for layer in self._memory]
+        self._layers = [self._pages_in(layer) for layer in self._memory]
 
     def _allocate(self, device: torch.device) -> Tensor:
         size = (self.shape.layers, 2, self.num_blocks + 1, *self.shape.portable[2:])
+        dtype = torch.int8 if self.shape.dtype == FP8 else self.shape.dtype
         # Zeros: some kernels read a page's unused rows, and 0 * NaN is NaN.
-        self._memory = torch.zeros(size, dtype=self.shape.dtype, device=device)
+        self._memory = torch.zeros(size, dtype=dtype, device=device)
         return self._memory[:, :, 1:].movedim(2, 0)
 
-    def pages(self, layer: int) -> tuple[Tensor, Tensor]:
-        """A layer's keys and values, each a contiguous [page, token, kv_head, dim]."""
+    def _pages_in(self, layer: Tensor) -> Pages:
+        return Pages(*layer)
+
+    def pages(self, layer: int) -> Pages:
         return self._layers[layer]
+
+    def read(self, layer: int, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        return self.pages(layer).read(blocks + 1, offsets, torch.float32)
 
     def write(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         places = slots.to(self._memory.device) + self.shape.block_size
-        for pages, rows in zip(self.pages(layer), (keys, values), strict=True):
+        for pages, rows in zip(self.pages(layer)[:2], (keys, values), strict=True):
             pages.flatten(0, 1).index_copy_(0, places, rows.to(pages))
 
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
@@ -54,10 +80,42 @@ class CudaStore(ReferenceStore):
         return self._copier.export_blocks(_pages(blocks))
 
     def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
-        self._copier.import_blocks(_pages(blocks), data)
+        self._copier.import_blocks(_pages(blocks), recoded(data, self.shape.dtype))
 
     def new_swap(self, places: int) -> SwapSpace:
         return PinnedSwap(places, self._copier, self._streams, own_blocks=_pages, own_places=list)
+
+
+class Fp8Store(CudaStore):
+    """A page holds all its values and then their scales, so that heads stay aligned for the widest loads.
+
+    Copies and swap move pages as they are. Only exports and imports rearrange them.
+    """
+
+    def write(self, layer: int, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        slots, size = slots.to(self._memory.device), self.shape.block_size
+        (codes, scales), (new_codes, new_scales) = self._parts(self._memory[layer]), to_fp8(torch.stack([keys, values]))
+        codes[:, slots // size + 1, slots % size] = new_codes.view(torch.int8)
+        scales.view(torch.float32)[:, slots // size + 1, slots % size] = new_scales
+
+    def export_blocks(self, blocks: Sequence[int]) -> Tensor:
+        codes, scales = self._parts(super().export_blocks(blocks))
+        return torch.cat([scales, codes], -1).view(FP8)
+
+    def import_blocks(self, blocks: Sequence[int], data: Tensor) -> None:
+        scales, codes = recoded(data, FP8).view(torch.int8).tensor_split([FP8_HEADER], -1)
+        pages = torch.cat([codes.flatten(-3), scales.flatten(-3)], -1)
+        self._copier.import_blocks(_pages(blocks), pages.view(len(blocks), *self.shape.portable))
+
+    def _pages_in(self, layer: Tensor) -> Pages:
+        codes, scales = self._parts(layer)
+        return Pages(*codes, *scales.view(torch.float32))
+
+    def _parts(self, pages: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of the values and of the scales' bytes, both [..., token, kv_head, byte]."""
+        heads = (self.shape.block_size, self.shape.kv_heads, -1)
+        codes, scales = pages.flatten(-3).tensor_split([heads[0] * heads[1] * self.shape.head_dim], -1)
+        return codes.unflatten(-1, heads), scales.unflatten(-1, heads)
 
 
 class CudaStateStore(StateStore):

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from kvferry.kernels.contract import MemoryUse
 
+FIRST_WITH_FP8 = (8, 9)
+
 Recording = tuple[Callable[[], None], Tensor]  # how to replay it, and the tensor that holds its result
 
 
@@ -28,6 +30,11 @@ class Streams:
         if self._real:
             self._free_at_start = torch.cuda.mem_get_info()[0]
             torch.cuda.reset_peak_memory_stats()
+
+    @property
+    def has_fp8(self) -> bool:
+        """Whether the card converts and multiplies FP8 itself."""
+        return self.capability >= FIRST_WITH_FP8
 
     @property
     def main(self) -> Any:

@@ -26,6 +26,11 @@ class ReferenceStore(KVStore):
         self.data[blocks, layer, 0, offsets] = self._own(keys)
         self.data[blocks, layer, 1, offsets] = self._own(values)
 
+    def read(self, layer: int, blocks: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+        """These tokens' keys and values, each float32 [token, kv_head, dim]."""
+        stored = recoded(self.data[blocks, layer, :, offsets], torch.float32)
+        return stored[:, 0], stored[:, 1]
+
     def copy(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self.data[list(targets)] = self.data[list(sources)]
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import xxhash
 
+from kvferry.kernels.operands import FP8
 from kvferry.kernels.portable import ENCODINGS, BadUnit, Unit
 
 MODEL, KEY = bytes(range(32)), bytes(range(32, 64))
@@ -23,13 +24,15 @@ def test_a_round_trip_is_exact(encoding, tokens):
     sent = unit(encoding, tokens)
     received = Unit.from_bytes(sent.to_bytes(), MODEL)
     assert (received.key, received.group, received.tokens) == (KEY, 1, tokens)
-    assert torch.equal(received.data, sent.data)
+    assert torch.equal(received.data.view(torch.uint8), sent.data.view(torch.uint8))
     assert torch.equal(received.converted(torch.float32).data, sent.converted(torch.float32).data)
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS[1:], ids=str)
 def test_import_converts_the_encoding(encoding):
-    torch.testing.assert_close(unit(encoding).converted(torch.float32).data, unit().data, atol=0.02, rtol=0)
+    torch.testing.assert_close(
+        unit(encoding).converted(torch.float32).data, unit().data, atol=0.02, rtol=(encoding == FP8) / 16
+    )
 
 
 def test_format_version_1_is_as_documented():
@@ -41,13 +44,22 @@ def test_format_version_1_is_as_documented():
     assert read.to_bytes() == stored
 
 
+def test_format_version_2_is_as_documented():
+    header = b"KVFU" + struct.pack("<HBB", 2, 5, 1) + MODEL + KEY + struct.pack("<4H", 5, 1, 1, 2 + 4)
+    body = header + struct.pack("<f2Bf2B", 0.5, 0x38, 0xFE, 4, 0x01, 0x3C)
+    stored = body + xxhash.xxh3_128_digest(body)
+    read = Unit.from_bytes(stored, MODEL)
+    assert read.converted(torch.float32).data.flatten().tolist() == [0.5, -224, 2**-7, 6]
+    assert read.to_bytes() == stored
+
+
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
         (lambda raw: raw[:200] + bytes([raw[200] ^ 1]) + raw[201:], "checksum"),
         (lambda raw: raw[:-1], "checksum"),
         (lambda raw: b"", "not a KV unit"),
-        (lambda raw: raw[:4] + b"\x02" + raw[5:], "format version 2"),
+        (lambda raw: raw[:4] + b"\x03" + raw[5:], "format version 3"),
         (lambda raw: Unit(KEY, KEY, 1, unit().data).to_bytes(), "another model"),
     ],
 )

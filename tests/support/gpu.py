@@ -16,6 +16,7 @@ from kvferry.kernels.cuda import checks
 from kvferry.kernels.cuda.backend import CudaBackend, PagedAttention
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.devices import Placement
+from kvferry.kernels.operands import FP8
 from kvferry.kernels.registry import BUILT_IN
 
 CPU = torch.device("cpu")
@@ -46,7 +47,10 @@ def attend_over_pages(queries, keys, values, starts, lengths, pages, scale, wind
 
 
 class DenseAttention(PagedAttention):
-    def attend(self, queries, keys, values, layer, step):
+    def attend(self, queries, cache, layer, step):
+        keys, values = cache[:2]
+        if cache.key_scales is not None:
+            keys, values = keys.view(FP8).float() * cache.key_scales, values.view(FP8).float() * cache.value_scales
         tables = step.starts, step.lengths, step.pages[layer.group]
         return attend_over_pages(queries, keys, values, *tables, layer.scale, layer.window, layer.soft_cap, layer.sinks)
 
@@ -218,7 +222,11 @@ def open_counted(placement):
 
 def _dot(_, a, b, total, *precision):
     """Like a tensor core's, and unlike BLAS's in float32, a row's bits don't depend on its place in the tile."""
-    products = a.data.astype(np.float64) @ b.data.astype(np.float64)
+    left, right = (
+        torch.tensor(each.data).view(FP8).double().numpy() if each.dtype.is_fp8() else each.data.astype(np.float64)
+        for each in (a, b)
+    )
+    products = left @ right
     return type(total)(products.astype(total.data.dtype) + total.data, total.dtype.scalar)
 
 

@@ -5,11 +5,13 @@ from torch import Tensor
 
 from kvferry.kernels.cuda.backend import PagedAttention
 from kvferry.kernels.cuda.staging import Staged
+from kvferry.kernels.cuda.store import Pages
 from kvferry.kernels.operands import AttentionLayer
 
 
 class Flash2Attention(PagedAttention):
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, step: Staged) -> Tensor:
+    def attend(self, queries: Tensor, cache: Pages, layer: AttentionLayer, step: Staged) -> Tensor:
+        keys, values = cache.keys, cache.values
         shared = {
             "block_table": step.pages[layer.group],
             "softmax_scale": layer.scale,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvferry.kernels.cuda.backend import PagedAttention
 from kvferry.kernels.cuda.staging import Staged, Stager
+from kvferry.kernels.cuda.store import Pages
 from kvferry.kernels.operands import AttentionLayer
 
 LEAST_WORKSPACE = 256 << 20
@@ -48,7 +49,8 @@ class FlashInferAttention(PagedAttention):
         self._planners: dict[Kind, Planner] = {}
         self._of_graphs: WeakKeyDictionary[Staged, dict[Kind, Any]] = WeakKeyDictionary()
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, step: Staged) -> Tensor:
+    def attend(self, queries: Tensor, cache: Pages, layer: AttentionLayer, step: Staged) -> Tensor:
+        keys, values = cache.keys, cache.values
         kind = Kind(layer.group, layer.heads, layer.scale, layer.window, layer.soft_cap, keys.shape[1:], keys.dtype)
         wrapper = self._for_graph(kind, step) if step.fixed else self._planned(kind, step)
         result: Tensor = wrapper.run(queries, (keys, values))

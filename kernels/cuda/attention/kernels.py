@@ -13,9 +13,17 @@ import math
 import triton
 import triton.language as tl
 
-from kvferry.kernels.cuda.fused.kernels import tanh
+from kvferry.kernels.cuda.fused import fp8
+from kvferry.kernels.cuda.fused.kernels import head_place, tanh
 
 LOG2_E = tl.constexpr(1 / math.log(2))
+
+
+@triton.jit
+def _scales(places: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """[1, key], for what `fp8.widened` gives."""
+    scales = tl.load(places) if wanted is None else tl.load(places, mask=wanted, other=0.0)
+    return scales[None, :] * fp8.SHRINK
 
 
 @triton.jit
@@ -27,6 +35,8 @@ def _add_keys(
     wanted: tl.tensor,  # which of them to load. None if every row sees every one.
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,
+    value_scales: tl.tensor,
     table: tl.tensor,
     kv_head: tl.tensor,
     window: tl.tensor,
@@ -36,6 +46,7 @@ def _add_keys(
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     CAPPED: tl.constexpr,
+    NATIVE: tl.constexpr,
 ) -> tl.tuple:
     """One tile of keys joins the running softmax."""
     peak, mass, total = sums
@@ -46,10 +57,14 @@ def _add_keys(
     else:
         page = tl.load(table + seen // PAGE, mask=wanted, other=0)
         present = wanted[:, None] & (dims < DIM)[None, :]
-    places = ((page.to(tl.int64) * PAGE + seen % PAGE) * KV_HEADS + kv_head)[:, None] * DIM + dims[None, :]
-    tile_keys = tl.load(keys + places, mask=present, other=0.0).to(tile.dtype)
+    heads, scale_places = head_place(page, seen, kv_head, KV_HEADS, DIM, PAGE, key_scales is not None)
+    places = heads[:, None] + dims[None, :]
+    tile_keys = tl.load(keys + places, mask=present, other=0)
+    if key_scales is not None:
+        tile_keys = fp8.widened(tile_keys, NATIVE)
+        scale *= _scales(key_scales + scale_places, wanted)
     # "ieee" matters to float32 alone, which would be rounded to 10 bits.
-    scores = tl.dot(tile, tl.trans(tile_keys), input_precision="ieee") * scale
+    scores = tl.dot(tile, tl.trans(tile_keys.to(tile.dtype)), input_precision="ieee") * scale
     if CAPPED:
         scores = tanh(scores) * cap
     if wanted is not None:
@@ -59,8 +74,11 @@ def _add_keys(
     new_peak = tl.maximum(peak, tl.max(scores, 1))
     weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
     mass = mass * shrink + tl.sum(weights, 1)
-    tile_values = tl.load(values + places, mask=present, other=0.0).to(tile.dtype)
-    total = tl.dot(weights.to(tile.dtype), tile_values, total * shrink[:, None], input_precision="ieee")
+    tile_values = tl.load(values + places, mask=present, other=0)
+    if value_scales is not None:
+        tile_values = fp8.widened(tile_values, NATIVE)
+        weights *= _scales(value_scales + scale_places, wanted)
+    total = tl.dot(weights.to(tile.dtype), tile_values.to(tile.dtype), total * shrink[:, None], input_precision="ieee")
     return new_peak, mass, total
 
 
@@ -69,6 +87,8 @@ def attend(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    key_scales: tl.tensor,  # None unless the cache is FP8
+    value_scales: tl.tensor,
     result: tl.tensor,  # like the queries
     parts: tl.tensor,  # None, or float32: [row, head, part, dim], or with a work list [item, kv_head, pair, dim]
     masses: tl.tensor,  # like `parts` without dim: log2 of the sum of each part's weights
@@ -86,6 +106,7 @@ def attend(
     DIM: tl.constexpr,
     PAGE: tl.constexpr,
     CAPPED: tl.constexpr,
+    NATIVE: tl.constexpr,  # the card converts FP8
     KEYS: tl.constexpr,  # how they are tiled: "masked", "whole" or "aligned"
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -132,7 +153,7 @@ def attend(
                 peak = tl.load(sinks + kv_head * SHARE + pairs % SHARE) * LOG2_E
                 mass += 1.0
         sums = peak, mass, tl.zeros([TILE_ROWS, TILE_DIM], tl.float32)
-        cache = keys, values, pages + sequence * table_width, kv_head, window, scale, cap
+        cache = keys, values, key_scales, value_scales, pages + sequence * table_width, kv_head, window, scale, cap
 
         if KEYS == "whole":
             # The last row's window opens last, and the first row's keys end first.
@@ -140,19 +161,19 @@ def attend(
             whole_keys = tl.maximum(first_position + 1 - whole_begin, 0) // TILE_KEYS * TILE_KEYS
             for start in range(whole_begin, whole_begin + whole_keys, TILE_KEYS):
                 seen = start + tl.arange(0, TILE_KEYS)
-                sums = _add_keys(sums, tile, positions, seen, None, *cache, KV_HEADS, DIM, PAGE, CAPPED)
+                sums = _add_keys(sums, tile, positions, seen, None, *cache, KV_HEADS, DIM, PAGE, CAPPED, NATIVE)
             for start in range(begin, end - whole_keys, TILE_KEYS):
                 seen = start + tl.where(start < whole_begin, 0, whole_keys) + tl.arange(0, TILE_KEYS)
-                sums = _add_keys(sums, tile, positions, seen, seen < end, *cache, KV_HEADS, DIM, PAGE, CAPPED)
+                sums = _add_keys(sums, tile, positions, seen, seen < end, *cache, KV_HEADS, DIM, PAGE, CAPPED, NATIVE)
         elif KEYS == "aligned":
             for start in range(begin // TILE_KEYS * TILE_KEYS, end, TILE_KEYS):
                 seen = start + tl.arange(0, TILE_KEYS)
                 wanted = (seen >= begin) & (seen < end)
-                sums = _add_keys(sums, tile, positions, seen, wanted, *cache, KV_HEADS, DIM, PAGE, CAPPED)
+                sums = _add_keys(sums, tile, positions, seen, wanted, *cache, KV_HEADS, DIM, PAGE, CAPPED, NATIVE)
         else:
             for start in range(begin, end, TILE_KEYS):
                 seen = start + tl.arange(0, TILE_KEYS)
-                sums = _add_keys(sums, tile, positions, seen, seen < end, *cache, KV_HEADS, DIM, PAGE, CAPPED)
+                sums = _add_keys(sums, tile, positions, seen, seen < end, *cache, KV_HEADS, DIM, PAGE, CAPPED, NATIVE)
 
         peak, mass, total = sums
         mass = tl.maximum(mass, 1e-30)  # an empty part

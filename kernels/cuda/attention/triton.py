@@ -15,6 +15,7 @@ from kvferry.kernels.cuda.attention.tiles import Heads, Phase, Tiles, load_table
 from kvferry.kernels.cuda.attention.work_list import MOST_PARTS, Division
 from kvferry.kernels.cuda.backend import PagedAttention
 from kvferry.kernels.cuda.staging import Staged, Stager, aligned
+from kvferry.kernels.cuda.store import Pages
 from kvferry.kernels.operands import AttentionLayer
 from kvferry.kernels.registry import INVARIANT, WORK_LISTS
 
@@ -34,11 +35,12 @@ class WorkList(NamedTuple):
 class Call:
     """One layer's attention in one step."""
 
-    def __init__(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, step: Staged) -> None:
+    def __init__(self, queries: Tensor, cache: Pages, layer: AttentionLayer, step: Staged, has_fp8: bool) -> None:
         self.layer, self.step, self.result = layer, step, torch.empty_like(queries)
-        self._tensors = queries, keys, values, self.result
-        _, self._page_size, self.kv_heads, dim = keys.shape
-        itemsize = max(queries.itemsize, keys.itemsize)
+        self._tensors = queries, *cache, self.result
+        self._native = has_fp8 and cache.key_scales is not None
+        _, self._page_size, self.kv_heads, dim = cache.keys.shape
+        itemsize = max(queries.itemsize, cache.keys.itemsize)
         self.heads = Heads(layer.heads // self.kv_heads, dim, itemsize, bool(layer.soft_cap))
 
     def parts(self, *size: int) -> tuple[Tensor, Tensor]:
@@ -73,6 +75,7 @@ class Call:
             DIM=self.heads.dim,
             PAGE=self._page_size,
             CAPPED=bool(cap),
+            NATIVE=self._native,
             KEYS=keys,
             TILE_ROWS=tiles.rows,
             TILE_KEYS=tiles.keys,
@@ -88,8 +91,8 @@ class TritonAttention(PagedAttention):
         self.table = load_table(self.streams.card)
         self._lists: WeakKeyDictionary[Staged, dict[Division, WorkList]] = WeakKeyDictionary()
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, step: Staged) -> Tensor:
-        call = Call(queries, keys, values, layer, step)
+    def attend(self, queries: Tensor, cache: Pages, layer: AttentionLayer, step: Staged) -> Tensor:
+        call = Call(queries, cache, layer, step, self.streams.has_fp8)
         if INVARIANT in self.speedups:
             return self._in_fixed_order(call)
         if WORK_LISTS in self.speedups:

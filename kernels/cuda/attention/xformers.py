@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kvferry.kernels.cuda.backend import PagedAttention
 from kvferry.kernels.cuda.staging import Staged, Stager
+from kvferry.kernels.cuda.store import Pages
 from kvferry.kernels.operands import AttentionLayer
 
 TOKENS_AT_ONCE = 8192  # gathered for one call, unless one sequence has more
@@ -20,7 +21,7 @@ class Call(NamedTuple):
     """Some neighbouring sequences."""
 
     rows: slice
-    slots: Tensor  # of the tokens that they see
+    places: Tensor  # [page|offset, token], of the tokens that they see
     mask: Any
     folded: bool  # one row each, so the heads that share a KV head can pose as its rows
 
@@ -32,10 +33,10 @@ class XformersAttention(PagedAttention):
         self._step: Staged | None = None
         self._calls: dict[tuple[int, int | None, int, int], list[Call]] = {}  # of that step
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionLayer, step: Staged) -> Tensor:
+    def attend(self, queries: Tensor, cache: Pages, layer: AttentionLayer, step: Staged) -> Tensor:
         if layer.soft_cap:
             raise ValueError("xformers has no soft cap. Leave attention_backend at auto.")
-        _, page_size, kv_heads, dim = keys.shape
+        _, page_size, kv_heads, dim = cache.keys.shape
         share = layer.heads // kv_heads
         if step is not self._step:
             self._step, self._calls = step, {}
@@ -43,8 +44,8 @@ class XformersAttention(PagedAttention):
             self._calls[kind] = list(self._plan(step, *kind))
 
         result = torch.empty_like(queries)
-        for rows, slots, mask, folded in self._calls[kind]:
-            seen = [pages.flatten(0, 1).index_select(0, slots).to(queries.dtype) for pages in (keys, values)]
+        for rows, places, mask, folded in self._calls[kind]:
+            seen = list(cache.read(places[0], places[1], queries.dtype))
             given, wanted = queries[rows], result[rows]
             if folded:
                 given, wanted = (each.unflatten(1, (kv_heads, share)).transpose(1, 2) for each in (given, wanted))
@@ -76,7 +77,8 @@ class XformersAttention(PagedAttention):
             elif not folded:
                 mask = mask.make_causal_from_bottomright()
             span = slice(int(batch.starts[run.start]), int(batch.starts[run.stop]))
-            yield Call(span, self.streams.upload(torch.from_numpy(np.concatenate(slots))), mask, folded)
+            places = np.stack(np.divmod(np.concatenate(slots), page_size))
+            yield Call(span, self.streams.upload(torch.from_numpy(places)), mask, folded)
 
 
 def load_fmha() -> Any:

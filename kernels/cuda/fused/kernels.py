@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from kvferry.kernels.cuda.fused import fp8
 from kvferry.kernels.operands import NOISE_MIX
 
 (SHIFT_1, TIMES_1), (SHIFT_2, TIMES_2), (SHIFT_3, _) = (map(tl.constexpr, step) for step in NOISE_MIX)
@@ -179,11 +180,38 @@ def _turned(
 
 
 @triton.jit
+def head_place(
+    page: tl.tensor,
+    position: tl.tensor,
+    kv_head: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PAGE: tl.constexpr,
+    SCALED: tl.constexpr,
+) -> tl.tuple:
+    """Where a token's head begins among a layer's keys or values, and in an `Fp8Store` where its scale is."""
+    SIZE: tl.constexpr = PAGE * KV_HEADS * (DIM + 4 if SCALED else DIM)
+    head = position % PAGE * KV_HEADS + kv_head
+    return page.to(tl.int64) * SIZE + head * DIM, page.to(tl.int64) * (SIZE // 4) + head
+
+
+@triton.jit
+def _store_head(places: tl.tensor, head: tl.tensor, inside: tl.tensor, scales: tl.tensor, place: tl.tensor) -> None:
+    if scales is not None:
+        scale = fp8.scale_for(tl.max(tl.where(inside, fp8.magnitudes(head), 0)))
+        tl.store(scales + place, scale)
+        head = fp8.narrowed(head, scale)
+    tl.store(places, head, mask=inside)
+
+
+@triton.jit
 def rotate_and_cache(
     qkv: tl.tensor,
     queries: tl.tensor,
     keys: tl.tensor,  # None if the layer projects only queries
     values: tl.tensor,
+    key_scales: tl.tensor,  # None unless the cache is FP8
+    value_scales: tl.tensor,
     positions: tl.tensor,
     sequence_of_row: tl.tensor,
     pages: tl.tensor,
@@ -215,12 +243,12 @@ def rotate_and_cache(
 
     if keys is not None:
         page = tl.load(pages + tl.load(sequence_of_row + row) * table_width + position // PAGE)
-        places = ((page.to(tl.int64) * PAGE + position % PAGE) * KV_HEADS + kv_head) * DIM + dims
+        place, scale_place = head_place(page, position, kv_head, KV_HEADS, DIM, PAGE, key_scales is not None)
         key, inside = given + (KV_HEADS * SHARE + kv_head) * DIM + tl.zeros([1, 1], tl.int32), dims < DIM
         turned_key = _turned(key, inside, key_weight, key_eps, rotary, position, DIM, PAIRS, TILE_DIM)
-        tl.store(keys + places, turned_key, mask=inside)
+        _store_head(keys + place + dims, turned_key, inside, key_scales, scale_place)
         value = _turned(key + KV_HEADS * DIM, inside, value_weight, value_eps, None, position, DIM, PAIRS, TILE_DIM)
-        tl.store(values + places, value, mask=inside)
+        _store_head(values + place + dims, value, inside, value_scales, scale_place)
 
 
 @triton.jit

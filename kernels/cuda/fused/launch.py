@@ -94,7 +94,7 @@ def rotate_and_cache(qkv: Tensor, store: CudaStore, layer: AttentionLayer, step:
     kernels.rotate_and_cache[len(qkv), kv_heads](
         qkv,
         queries,
-        *((None, None) if layer.shared_kv else store.pages(layer.index)),
+        *((None,) * 4 if layer.shared_kv else store.pages(layer.index)),
         step.positions,
         step.sequence_of_row,
         table,

@@ -51,10 +51,10 @@ def test_the_head_is_replayed_for_few_rows():
 
 def test_mixed_graphs_that_fail_leave_the_decode_graphs(caplog):
     class ForDecodeOnly(DenseAttention):
-        def attend(self, queries, keys, values, layer, step):
+        def attend(self, queries, cache, layer, step):
             if not step.is_decode:
                 step.refuse_graph("this kernel")
-            return super().attend(queries, keys, values, layer, step)
+            return super().attend(queries, cache, layer, step)
 
     trial = Trial(simulated(ForDecodeOnly, ("graphs", "mixed_graphs"), strict=False), SMALL)
     trial.backend.compile(None, 32)
@@ -113,8 +113,8 @@ def test_only_decode_batches_are_replayed():
 
 def test_a_kernel_that_bakes_the_hosts_lengths_into_its_graph_is_caught():
     class Baking(DenseAttention):
-        def attend(self, queries, keys, values, layer, step):
-            return super().attend(queries, keys, values, replace(layer, window=int(step.host_lengths.max())), step)
+        def attend(self, queries, cache, layer, step):
+            return super().attend(queries, cache, replace(layer, window=int(step.host_lengths.max())), step)
 
     with pytest.raises(WrongNumbers):
         conformance.check_capture(Trial(simulated(Baking), SMALL))

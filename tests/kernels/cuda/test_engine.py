@@ -183,9 +183,9 @@ def test_the_peak_is_measured_after_the_largest_steps(card, monkeypatch):
     card()
     seen, attend = set(), DenseAttention.attend
 
-    def watch(kernel, queries, keys, values, layer, step):
+    def watch(kernel, queries, cache, layer, step):
         seen.add((len(queries), step.sequences, int(step.host_lengths.max())))
-        return attend(kernel, queries, keys, values, layer, step)
+        return attend(kernel, queries, cache, layer, step)
 
     monkeypatch.setattr(DenseAttention, "attend", watch)
     LLM(tiny("llama"), device="cuda", num_kv_blocks=8, **SMALL).close()

@@ -46,6 +46,7 @@ RANKINGS = [
     (H100, GEMMA, "flash-attn-4 flashinfer triton"),
     (H100, replace(GEMMA, block_size=256), "flash-attn-4 flash-attn flashinfer triton"),
     (H100, replace(SOLAR, kv_dtype="float32"), "triton xformers"),
+    (H100, replace(SOLAR, kv_dtype=registry.FP8_NAME), "triton xformers"),
     (H100, replace(SOLAR, head_dim=12), "triton"),
     (B200, SOLAR, "flash-attn-4 flashinfer triton"),
 ]

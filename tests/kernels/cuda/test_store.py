@@ -114,5 +114,5 @@ def test_swap_goes_on_unpinned_when_no_more_can_be_pinned(monkeypatch, caplog):
 
 
 def test_the_pages_are_zeroed_and_contiguous_as_the_libraries_need():
-    for pages in CudaStore(SHAPE, BLOCKS, Streams(CPU)).pages(1):
+    for pages in CudaStore(SHAPE, BLOCKS, Streams(CPU)).pages(1)[:2]:
         assert pages.shape == (BLOCKS + 1, 16, 2, 4) and pages.is_contiguous() and not pages.any()

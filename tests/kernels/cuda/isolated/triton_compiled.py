@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from kvferry.kernels.conformance import Case, Trial
 from kvferry.kernels.cuda.attention.triton import TritonAttention
-from kvferry.kernels.operands import AttentionLayer, Clamp, DeltaLayer, Draw, Norm, Routing, StateShape
+from kvferry.kernels.operands import FP8, AttentionLayer, Clamp, DeltaLayer, Draw, Norm, Routing, StateShape
 from support.gpu import FASTEST, INVARIANT, RELEASED, simulated
 
 SMALLEST_SHARED_MEMORY = 99 << 10  # for one block, at capabilities 8.6, 8.9 and 12.0
@@ -46,6 +46,14 @@ def spilled_bytes(kernel, folder):
     (folder / "kernel.cubin").write_bytes(kernel.asm["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel.cubin"]
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
+def lean(compiled, folder):
+    """The kernels, once they are known to spill no registers and to fit every card's shared memory."""
+    kernels = list(compiled.values())
+    assert [each.name for each in kernels if spilled_bytes(each, folder)] == []
+    assert [each.name for each in kernels if each.metadata.shared > SMALLEST_SHARED_MEMORY] == []
+    return kernels
 
 
 def opened(options):
@@ -113,14 +121,21 @@ def test_the_later_kernels_compile_and_spill_no_registers(compile_for, tmp_path,
     backend.draw(torch.zeros(1, 256_000), [Draw(0, 1.0, top_p=0.9)])
     opened(INVARIANT).linear(zeros(200, 576), backend.new_matrix(1000, 576, dtype), add_to=zeros(200, 1000))
 
-    kernels = list(compiled.values())
+    kernels = lean(compiled, tmp_path)
     assert {each.name for each in kernels} == {
         *("attend", "merge_listed", "rotate_and_cache", "add_and_norm", "multiply", "sample", "redraw"),
         *("convolve", "recur", "finish", "route", "group", "multiply_tiles", "combine"),
     }
-    assert [each.name for each in kernels if spilled_bytes(each, tmp_path)] == []
-    assert [each.name for each in kernels if each.metadata.shared > SMALLEST_SHARED_MEMORY] == []
     assert all("mma" in each.asm["ptx"] for each in kernels if each.name in ("attend", "multiply_tiles"))
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_kernels_of_an_fp8_cache_compile_and_spill_no_registers(compile_for, tmp_path, capability):
+    compiled = compile_for(capability)
+    attend(Case(32, 8, 128, dtype=torch.bfloat16, kv_dtype=FP8), [[(9, 40)]], FASTEST)
+    assert {each.name for each in lean(compiled, tmp_path)} == {"attend", "merge_listed", "rotate_and_cache"}
+    converts = {"e4m3" in each.asm["ptx"] for each in compiled.values() if each.name == "attend"}
+    assert converts == {capability == 90}
 
 
 @pytest.mark.parametrize(

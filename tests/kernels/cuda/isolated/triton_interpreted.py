@@ -13,7 +13,8 @@ from kvferry.kernels.cuda.attention.tiles import Tiles, save_table, table_path
 from kvferry.kernels.cuda.attention.triton import Call
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.devices import Placement
-from kvferry.kernels.operands import Draw, Routing
+from kvferry.kernels.operands import FP8, AttentionLayer, Draw, Routing
+from kvferry.kernels.portable import recoded
 from kvferry.kernels.registry import Candidate
 from support import plugins
 from support.gpu import CHECKS, FASTEST, INVARIANT, RELEASED, TRITON, open_interpreted
@@ -75,6 +76,36 @@ def test_the_later_speed_ups(check):
 )
 def test_the_later_speed_ups_at_other_shapes(check, case, options):
     CHECKS[check](trial(case, options))
+
+
+@pytest.mark.parametrize(
+    ("check", "capability", "dtype"),
+    [("work_lists", (8, 0), torch.float16), ("sinks", (9, 0), torch.float32), ("value_norm", (8, 0), torch.float32)],
+    ids=str,
+)
+def test_an_fp8_cache(check, capability, dtype):
+    each = trial(Case(2, 2, 12, dtype=dtype, kv_dtype=FP8, masks=((True, False),)), FASTEST)
+    each.backend.streams.capability = capability
+    CHECKS[check](each)
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=str)
+def test_every_fp8_number_and_tie_is_stored_as_torch_does_and_read_back(capability):
+    numbers = torch.arange(127, dtype=torch.uint8).view(FP8).float()
+    ties = (numbers[1:] + numbers[:-1]) / 2
+    head = torch.cat([numbers, -ties, ties * 1.001, -ties * 0.999, torch.zeros(7)])
+    heads = head * torch.tensor([1, 2.0**-20, 3e20, 0, 1])[:, None]
+    heads[4, 9] = torch.nan
+    each = trial(Case(1, 1, len(head), kv_dtype=FP8))
+    backend, batch, layer = each.backend, each.batch([(0, 1)] * len(heads)), AttentionLayer(1, 1, 1, 1.0)
+    backend.streams.capability, backend.streams.multiprocessors = capability, 1
+    ours, theirs = (side.new_store(each.shape, 40) for side in (backend, each.reference))
+    qkv = torch.cat([torch.zeros_like(heads), -heads.nan_to_num(), heads], 1)
+    result = backend.attention(backend.rotate_and_cache(qkv, ours, layer, batch), ours, layer, batch)
+    each.reference.rotate_and_cache(qkv, theirs, layer, batch)
+    blocks = batch.tables[1, :4, 0].tolist()
+    assert torch.equal(*(store.export_blocks(blocks).view(torch.uint8) for store in (ours, theirs)))
+    assert torch.equal(result[:4], recoded(recoded(heads[:4], FP8), torch.float32)) and result[4].isnan().all()
 
 
 def test_graphs_replay_mixed_and_speculative_steps_of_a_hybrid(monkeypatch):

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from kvferry.kernels.conformance import ALL_CHECKS, Case, Trial
 from kvferry.kernels.cuda.attention.flash4 import Flash4Attention
 from kvferry.kernels.cuda.staging import Stager
+from kvferry.kernels.cuda.store import Pages
 from kvferry.kernels.operands import AttentionLayer
 from support.gpu import TapedStreams, attend_over_pages, simulated
 
@@ -26,7 +27,7 @@ def test_one_compiled_kernel_serves_prefill_prefix_prefill_and_decode(window, so
             starts, lengths, table = (torch.empty(size, dtype=torch.int32, device="cuda") for size in sizes)
             step = SimpleNamespace(starts=starts, lengths=lengths, pages=[table], most_rows=most_rows)
             queries = keys.new_empty(rows, 32, 128)
-            result = kernel.attend(queries, keys, values, AttentionLayer(0, 0, 32, 0.1, window, soft_cap), step)
+            result = kernel.attend(queries, Pages(keys, values), AttentionLayer(0, 0, 32, 0.1, window, soft_cap), step)
             assert (result.shape, result.dtype) == (queries.shape, queries.dtype)
     assert len(compiled) == before + 1
 

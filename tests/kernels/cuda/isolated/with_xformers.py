@@ -7,6 +7,7 @@ import torch
 
 from kvferry.kernels.conformance import CACHE_CHECKS, Case, Trial
 from kvferry.kernels.cuda.attention import xformers
+from kvferry.kernels.operands import FP8
 from support.gpu import simulated
 
 UNCAPPED = ((False, False), (True, False))
@@ -49,8 +50,8 @@ def gathered(monkeypatch):
 
 @pytest.mark.parametrize(
     "case",
-    [Case(dtype=torch.float16, masks=UNCAPPED), Case(3, 3, 80, 32, torch.float32, torch.float16, UNCAPPED)],
-    ids=["grouped", "ungrouped"],
+    [Case(dtype=torch.float16, masks=UNCAPPED), Case(3, 3, 80, 32, torch.float32, FP8, UNCAPPED)],
+    ids=["grouped", "ungrouped, in FP8"],
 )
 @pytest.mark.parametrize("check", ["prefill", "prefix_prefill", "decode"])
 def test_the_conformance_suite(gathered, check, case):
