@@ -15,6 +15,7 @@ from kvferry.kernels.registry import DeviceName, candidates, ranks_are_threads
 
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+DTYPE_ALIASES |= dict.fromkeys(("fp8_e4m3", "fp8_e5m2", "fp8_per_token_head"), "fp8")
 GENERATION_CONFIGS = ("auto", "none", "vllm")
 MOST_DRAFTS = 32
 LOOKUP = range(2, 9)  # the lengths of match that the n-gram proposer looks for
@@ -121,8 +122,9 @@ class EngineSettings(Settings):
     """Host memory of each rank for preempted sequences. Those that don't fit are recomputed."""
     gpu_memory_utilization: float = Field(default=0.9, gt=0, le=1)
     """The share of each GPU's or NeuronCore's memory for weights, activations and KV."""
-    kv_cache_dtype: Literal[Precision, "u8"] = "auto"
-    """The type of cached keys and values. `auto` follows `dtype`. `u8` is for the CPU and OpenVINO."""
+    kv_cache_dtype: Literal[Precision, "fp8", "u8"] = "auto"
+    """The type of cached keys and values. `auto` follows `dtype`. `fp8` is for CUDA, and `u8` for the CPU and
+    OpenVINO."""
     quantization: Literal["int8", "int4"] | None = None
     """Rounds the weights as they load: `int8` on the CPU or OpenVINO, `int4` on the CPU."""
     attention_backend: str = "auto"

@@ -34,6 +34,7 @@ FEATURES = {
 }
 STATE_OPERATIONS = ("state_copy", "state_swap")  # the cache operations of a model with delta nets
 HALVES = ("float16", "bfloat16")
+FP8_NAME = "float8_e4m3fn"
 FIRST_WITH_BFLOAT16 = (8, 0)
 XLA_CPU = "xla-cpu"  # the Neuron back end on XLA's CPU device
 OPENVINO_BLOCK = 32  # tokens
@@ -112,6 +113,7 @@ class Candidate:
     newest: tuple[int, int] = (99, 9)
     dtypes: tuple[str, ...] = (*HALVES, "float32")
     converts_kv: bool = True  # it reads a cache of another type than the queries'
+    fp8_kv: bool = False
     widens_bfloat16: bool = True  # it reads a bfloat16 cache on a processor that has no such instructions
     head_dims: Container[int] = range(1, 1 << 16)
     block_multiple: int = 16
@@ -130,6 +132,8 @@ class Candidate:
             return f"it stops at compute capability {dotted(self.newest)}, and this GPU has {dotted(gpu.capability)}"
         if needs.dtype not in self.dtypes:
             return f"it needs dtype {' or '.join(self.dtypes)}, not {needs.dtype}"
+        if needs.kv_dtype == FP8_NAME and not self.fp8_kv:
+            return "it has no fp8 KV cache"
         if needs.kv_dtype != needs.dtype and not self.converts_kv:
             return f"it needs kv_cache_dtype to be {needs.dtype} like dtype, not {needs.kv_dtype}"
         if needs.kv_dtype == "bfloat16" and not (self.widens_bfloat16 or multiplies_bfloat16()):
@@ -190,13 +194,16 @@ INVARIANT = Option(
 _CUDA_EXTRA = f"{PIP_INSTALL} '.[cuda]'"
 _ALL = tuple(FEATURES)
 _STATIC = tuple(feature for feature in FEATURES if feature not in ("delta_net", "lora"))
-_PLAIN = Candidate("reference", "cuda", "kvferry.kernels.cuda.backend:with_reference", options=_FUSIONS, features=_ALL)
+_PLAIN = Candidate(
+    "reference", "cuda", "kvferry.kernels.cuda.backend:with_reference", options=_FUSIONS, features=_ALL, fp8_kv=True
+)
 _LIBRARY = replace(
     _PLAIN,
     # Each is tested with those before it on, so one that fails can't take an earlier one with it.
     options=(FUSED, FUSED_EXPERTS, FUSED_DELTA_NET, GRAPHS, FUSED_RESIDUAL, FUSED_TOP_P, HEAD_GRAPHS),
     dtypes=HALVES,
     converts_kv=False,
+    fp8_kv=False,
     head_dims=range(8, 257, 8),
     features=tuple(feature for feature in FEATURES if feature != "sinks"),
 )
@@ -252,6 +259,7 @@ BUILT_IN = (
         newest=(9, 0),
         dtypes=_PLAIN.dtypes,
         converts_kv=True,
+        fp8_kv=True,
         soft_cap=False,
     ),
     _PLAIN,
@@ -294,7 +302,7 @@ BUILT_IN = (
         invariant=True,
         features=_ALL,
     ),
-    Candidate("reference", "cpu", "kvferry.kernels.reference.backend:open_backend", features=_ALL),
+    Candidate("reference", "cpu", "kvferry.kernels.reference.backend:open_backend", features=_ALL, fp8_kv=True),
 )
 
 

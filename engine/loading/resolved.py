@@ -26,7 +26,7 @@ from kvferry.kernels.operands import KVShape, StateShape
 from kvferry.kernels.platform import Platform, Wants
 from kvferry.kernels.platforms import choose_platform
 from kvferry.kernels.quantization import bytes_per_weight
-from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, Gpu, Needs, candidates, devices_of
+from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, FP8_NAME, Gpu, Needs, candidates, devices_of
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class ResolvedConfig:
         dtype = _choose_dtype(settings.dtype, config.dtype, spec)
         platform = choose_platform(settings.device, settings.attention_backend)
         settings = _fitted(settings, platform, spec, dtype, source)
-        kv_name = settings.kv_cache_dtype.replace("u8", "uint8")
+        kv_name = settings.kv_cache_dtype.replace("u8", "uint8").replace("fp8", FP8_NAME)
         kv_dtype = dtype if kv_name == "auto" else getattr(torch, kv_name)
         WeightMap(spec, Shard(ranks=settings.tensor_parallel_size))  # each part refuses a split that it can't make
         generation = read_generation_config(source, config, settings.generation_config)
@@ -200,6 +200,7 @@ def _fitted(
         soft_cap=any(each.soft_cap for each in spec.attention),
         overflows_float16=spec.overflows_float16,
         features=features,
+        attention_backend=name,
     )
     if refusal := platform.refusal(wants):
         raise ConfigError(refusal)

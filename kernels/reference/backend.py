@@ -31,7 +31,6 @@ from kvferry.kernels.operands import (
     Routing,
 )
 from kvferry.kernels.packing import Packing, Use
-from kvferry.kernels.portable import recoded
 from kvferry.kernels.quantization import Rounded, quantize
 from kvferry.kernels.reference.adapters import add_updates
 from kvferry.kernels.reference.delta_net import delta_net
@@ -100,8 +99,7 @@ class ReferenceAttention(AttentionKernel):
             first = max(0, int(batch.positions[start]) - layer.window + 1) if layer.window else 0
             seen = torch.arange(first, int(batch.positions[end - 1]) + 1, device=device)
             blocks = torch.from_numpy(batch.tables[layer.group, sequence]).to(device)[seen // shape.block_size]
-            stored = store.data[blocks, layer.index, :, seen % shape.block_size]
-            keys, values = recoded(stored, torch.float32).unbind(1)
+            keys, values = store.read(layer.index, blocks, seen % shape.block_size)
 
             grouped = queries[start:end].float().view(end - start, shape.kv_heads, -1, shape.head_dim)
             scores = torch.einsum("qhgd,thd->hgqt", grouped, keys) * layer.scale
