@@ -1,9 +1,11 @@
 """What the ingress does, whatever the protocol."""
 
 import asyncio
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 from ray import serve
@@ -21,14 +23,18 @@ from kvferry.cluster.tasks import spawn
 from kvferry.deployments.access import ApiKey
 from kvferry.deployments.dispatch.dispatcher import Dispatcher, Events
 from kvferry.deployments.dispatch.router import Router
+from kvferry.deployments.offloading import offloaded
 from kvferry.deployments.processing.model import ServedModel
-from kvferry.deployments.processing.processor import Processor
+from kvferry.deployments.processing.processor import Processor, preparation_size
 from kvferry.deployments.processing.reply import Reply
 from kvferry.deployments.processing.request import InferenceRequest, Prompt
 from kvferry.deployments.processing.text import Encoded
 from kvferry.deployments.refusals import Unavailable
+from kvferry.deployments.telemetry.record import current_record
+from kvferry.deployments.telemetry.recorder import Recorder
 from kvferry.engine.counters import Counters
 from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.request import Request
 
 TEXT_ATTEMPTS = 4
 
@@ -52,6 +58,8 @@ class Gateway:
         router = Router(self.directory, spec.detokenizer, spec.identities, self._settings.replica_wait_s)
         limits = self._settings.limits
         self.dispatcher = Dispatcher(router, limits)
+        self.admission = self.dispatcher.admission
+        self.recorder = Recorder(self._settings.request_log, self._settings.otlp_traces_endpoint)
         application = serve.get_replica_context().app_name
         self.response_store = ResponseStoreClient(application, limits.response_store_size, limits.response_store_s)
         self._manager_pid: int | None = None
@@ -59,25 +67,40 @@ class Gateway:
 
     async def generate(self, request: InferenceRequest) -> tuple[Reply, Events]:
         """Start a request. Pass each event to `Reply.read`. Closing the events aborts what is unfinished."""
-        self._processor.check(request)
-        encoded = Encoded([prompt for prompt in request.prompts if isinstance(prompt, list)])
-        if request.needs_tokenizer:
-            encoded = await self._ask(self._tokenizer.encode, request)
-        reply = self._processor.prepare(request, encoded)
-        return reply, await self.dispatcher.start(reply.requests)
+        if request.is_constrained:  # measuring a large schema takes a while
+            await asyncio.to_thread(self._processor.check, request)
+        else:
+            self._processor.check(request)
+        current_record().model = request.model or self.model.name
+        group = self.dispatcher.admit(len(request.prompts))
+        try:
+            encoded = await self._encode(request)
+            prepare = partial(self._processor.prepare, request, encoded)
+            reply = await offloaded(preparation_size(request, encoded), prepare)
+        except BaseException:
+            group.close()
+            raise
+        return reply, await self.dispatcher.start(group, reply.requests)
+
+    async def resume(self, requests: Sequence[Request]) -> Events:
+        """Go on with requests whose `choices` hold their tokens so far. They were admitted once, so none gets a 429."""
+        current_record().model = self.model.name
+        return await self.dispatcher.start(self.dispatcher.admit(len(requests), force=True), requests)
 
     async def tokenize(self, model: str | None, prompt: Prompt, add_special_tokens: bool) -> list[int]:
         self.model.check_name(model)
-        request = InferenceRequest([prompt], add_special_tokens=add_special_tokens)
-        encoded: Encoded = await self._ask(self._tokenizer.encode, request)
-        return encoded.prompts[0]
+        request = InferenceRequest([prompt], add_special_tokens=add_special_tokens, only_tokenize=True)
+        self._processor.check_conversation(request)
+        with self.dispatcher.admit(1):
+            return (await self._encode(request)).prompts[0]
 
-    async def detokenize(self, model: str | None, tokens: list[int]) -> str:
+    async def detokenize(self, model: str | None, tokens: Sequence[int]) -> str:
         self.model.check_name(model)
         if len(tokens) > self.model.limits.max_model_len:
             raise self.model.limits.too_long(len(tokens), 0)
         self.model.limits.check_ids(tokens, "tokens")
-        return str(await self._ask(self._detokenizer.decode, tokens))
+        with self.dispatcher.admit(1):
+            return str(await self._ask(self._detokenizer.decode, list(tokens)))
 
     async def problems(self) -> list[str]:
         """What keeps a request from being served, or from queueing at a pool that is scaled to zero."""
@@ -145,13 +168,22 @@ class Gateway:
         self.dispatcher.router.rebalance()
         return True
 
+    async def _encode(self, request: InferenceRequest) -> Encoded:
+        if not request.needs_tokenizer:
+            return Encoded([prompt for prompt in request.prompts if isinstance(prompt, list)])
+        start = time.monotonic()
+        try:
+            encoded: Encoded = await self._ask(self._tokenizer.encode, request)
+        finally:
+            current_record().tokenizing = start, time.monotonic()
+        return encoded
+
     async def _ask(self, method: DeploymentHandle[Any], argument: Any) -> Any:
         """These calls change nothing, so one that a dying replica took with it is simply made again."""
         for attempt in range(TEXT_ATTEMPTS):
             try:
-                with self.dispatcher.queueing(1):
-                    async with asyncio.timeout(self._settings.replica_wait_s):
-                        answer = await method.remote(argument)
+                async with asyncio.timeout(self._settings.replica_wait_s):
+                    answer = await method.remote(argument)
             except RayTaskError as error:  # it is alive, and would fail again
                 raise RuntimeError("The tokenizer or detokenizer raised an error.") from error
             except (RayError, RayServeException):

@@ -4,6 +4,7 @@ import logging
 from typing import NamedTuple
 
 from kvferry.cluster.config import LimitSettings
+from kvferry.deployments.telemetry.record import current_record
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.request import TokenEvent
 from kvferry.engine.sizes import format_size
@@ -30,12 +31,23 @@ class Refusal(NamedTuple):
 
     @classmethod
     def of(cls, error: Exception) -> "Refusal":
+        """It also goes into the record of the request that is being served."""
+        status, code = status_of(error)
+        record = current_record()
+        record.fail(status, code)
         if isinstance(error, InvalidRequest):
-            return cls(STATUS_OF_CODE.get(error.code, 400), str(error), error.code, error.param)
+            return cls(status, str(error), code, error.param)
         if isinstance(error, Unavailable):
-            return cls(error.status, str(error), error.code)
-        logger.error("A request failed.", exc_info=error)
-        return cls(500, "The server failed. See its log.", "internal_error")
+            return cls(status, str(error), code)
+        logger.error("Request %r failed.", record.id, exc_info=error)
+        return cls(status, "The server failed. See its log.", code)
+
+
+def status_of(error: Exception) -> tuple[int, str]:
+    """The HTTP status, and the error's code."""
+    if isinstance(error, InvalidRequest):
+        return STATUS_OF_CODE.get(error.code, 400), error.code
+    return (error.status, error.code) if isinstance(error, Unavailable) else (500, "internal_error")
 
 
 def error_of(event: TokenEvent) -> Exception:

@@ -2,14 +2,17 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import AsyncGenerator, Sequence
 
 from kvferry.cluster.config import LimitSettings
+from kvferry.deployments.dispatch.admission import Admission, Share
+from kvferry.deployments.dispatch.pacer import Pacer
 from kvferry.deployments.dispatch.request_group import RequestGroup
-from kvferry.deployments.dispatch.request_state import RequestState
+from kvferry.deployments.dispatch.request_state import Call, RequestState
 from kvferry.deployments.dispatch.router import Router
-from kvferry.deployments.refusals import Unavailable
+from kvferry.deployments.refusals import Unavailable, status_of
+from kvferry.deployments.telemetry.record import CANCELLED, current_record
 from kvferry.engine.request import Request, TokenEvent
 
 Events = AsyncGenerator[list[TokenEvent], None]
@@ -22,31 +25,42 @@ logger = logging.getLogger(__name__)
 class Dispatcher:
     def __init__(self, router: Router, limits: LimitSettings) -> None:
         self.router, self._limits = router, limits
-        self.queued = 0  # prompts that have had no token yet
+        self.admission = Admission(limits)
+        self.closed: Unavailable | None = None  # once it is set, every new call gets it
+        self._groups: set[RequestGroup] = set()
+        self._pacer = Pacer()
         # Suspects run one at a time, so that the one that kills replicas takes no other with it.
         self._quarantine = asyncio.Lock()
 
-    @contextmanager
-    def queueing(self, prompts: int) -> Iterator[Callable[[], None]]:
-        """Places in the queue, and a function that gives one back early. An empty queue takes any request."""
-        if self.queued and self.queued + prompts > self._limits.max_queue:
-            raise Unavailable(f"The queue is full, with {self.queued:,} prompts. Try again shortly.", 429, "queue_full")
+    @property
+    def queued(self) -> int:
+        """Prompts that have had no token yet from a replica that decodes."""
+        return self.admission.queue.used
 
-        def leave(count: int = 1) -> None:
-            nonlocal prompts
-            self.queued, prompts = self.queued - count, prompts - count
+    @property
+    def open_calls(self) -> int:
+        """Those that have been admitted and not yet closed."""
+        return len(self._groups)
 
-        self.queued += prompts
-        try:
-            yield leave
-        finally:
-            leave(prompts)
+    def admit(self, prompts: int, force: bool = False) -> RequestGroup:
+        """Take a place in the queue for each prompt, or raise. Pass the group to `start`, or close it."""
+        if self.closed:
+            raise self.closed.with_traceback(None)
+        places = Share(self.admission.queue)
+        places.resize(prompts, force)
+        group = RequestGroup(places, current_record(), self._limits.max_unread_tokens, self._groups.discard)
+        self._groups.add(group)
+        return group
 
-    async def start(self, requests: Sequence[Request]) -> Events:
+    async def start(self, group: RequestGroup, requests: Sequence[Request]) -> Events:
         """The requests' events, in batches as they arrive. Closing it aborts what is unfinished."""
-        batches = self._generate(requests)
-        await anext(batches)  # so that a full queue is an error before any response has begun
+        batches = self._generate(group, requests)
+        await anext(batches)  # so that closing it runs its `finally`, however early
         return batches
+
+    def end_all(self, error: Exception) -> None:
+        for group in self._groups:
+            group.end(error)
 
     async def watch(self) -> None:
         while True:
@@ -57,14 +71,25 @@ class Dispatcher:
                 logger.exception("Couldn't poll the engine replicas.")
             await asyncio.sleep(POLL_SECONDS)
 
-    async def _generate(self, requests: Sequence[Request]) -> Events:
-        with self.queueing(len(requests)) as leave_queue:
-            group = RequestGroup(leave_queue, self._limits.max_unread_tokens)
+    async def _generate(self, group: RequestGroup, requests: Sequence[Request]) -> Events:
+        record = group.record
+        with record.hold(), group:
+            if group.failure:  # it was ended while it was tokenized
+                raise group.failure
+            lengths = [len(request.prompt) for request in requests]
+            record.dispatched, record.prompt_tokens = time.monotonic(), sum(lengths)
+            pace = self._pacer.for_call(max(lengths, default=1))
+            call = Call(self.router, self._quarantine, pace, group.deliver, record)
             for request in requests:
-                group.add(request.id, RequestState(request, self.router, self._quarantine, group.deliver))
+                group.add(request.id, RequestState(request, call))
+            unfinished = sum(len(request.choices) for request in requests)
             try:
                 yield []
                 while batch := await group.next_events():
                     yield batch
+            except Exception as error:
+                record.fail(*status_of(error))
+                raise
             finally:
-                group.end()
+                if record.finish_reasons.total() < unfinished:
+                    record.fail(CANCELLED)

@@ -1,13 +1,15 @@
 """The cluster's state for Prometheus."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, get_args
 
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvferry.cluster.timings import Kind, histogram
+from kvferry.deployments.telemetry.record import Outcome
+from kvferry.deployments.telemetry.totals import HISTOGRAMS
 from kvferry.engine.counters import Counters
 
 COUNTERS = {name: kind.__metadata__[0] for name, kind in Counters.__annotations__.items()}
@@ -17,20 +19,40 @@ TIMINGS: dict[Kind, tuple[str, str]] = {
 }
 
 
-def exposition(cluster: Mapping[str, Any], timings: Mapping[str, float]) -> bytes:
+def exposition(cluster: Mapping[str, Any], totals: Mapping[str, float]) -> bytes:
+    """`totals` has the replicas' timings, and the totals of the ingresses' requests."""
+
     class Snapshot(Collector):
         def collect(self) -> Iterator[Metric]:
-            yield from _totals(cluster, timings)
-            yield from _levels(cluster)
+            for metric in (*_counters(cluster, totals), *_histograms(totals), *_levels(cluster)):
+                for sample in metric.samples:
+                    sample.labels["model_name"] = cluster["model"]
+                yield metric
 
     return generate_latest(Snapshot())
 
 
-def _totals(cluster: Mapping[str, Any], timings: Mapping[str, float]) -> Iterator[Metric]:
+def _counters(cluster: Mapping[str, Any], totals: Mapping[str, float]) -> Iterator[Metric]:
     for name, count in cluster["counters"].items():
         yield CounterMetricFamily(f"kvferry_{name}", COUNTERS[name], count)
-    for kind, (name, meaning) in TIMINGS.items():
-        buckets, total = histogram(timings, kind)
+    outcomes = {outcome: totals.get(f"outcome {outcome}", 0) for outcome in get_args(Outcome)}
+    reasons = {reason: totals.get(f"finished {reason}", 0) for reason in ("stop", "length")}
+    lost = {pool: cluster.get("replicas_lost", {}).get(pool, 0) for pool in cluster["pools"]}
+    for name, meaning, label, counts in (
+        ("requests", "Requests that have ended.", "outcome", outcomes),
+        ("request_success", "The choices of completed requests.", "finished_reason", reasons),
+        ("replicas_lost", "Engine replicas that died or hung.", "pool", lost),
+    ):
+        counter = CounterMetricFamily(f"kvferry_{name}", meaning, labels=[label])
+        for value, count in counts.items():
+            counter.add_metric([value], count)
+        yield counter
+
+
+def _histograms(totals: Mapping[str, float]) -> Iterator[Metric]:
+    histograms = [(name, meaning, histogram(totals, kind)) for kind, (name, meaning) in TIMINGS.items()]
+    histograms += [(each.name, each.meaning, each.read(totals)) for each in HISTOGRAMS]
+    for name, meaning, (buckets, total) in histograms:
         labelled = [(str(bound).replace("inf", "+Inf"), count) for bound, count in buckets]
         yield HistogramMetricFamily(f"kvferry_{name}", meaning, labelled, total)
 
@@ -55,7 +77,7 @@ def _levels(cluster: Mapping[str, Any]) -> Iterator[Metric]:
     replicas = {
         (pool, state): sum(each["state"] == state for each in replicas)
         for pool, replicas in pools.items()
-        for state in ("serving", "draining", "failed")
+        for state in ("serving", "draining", "unresponsive", "failed")
     }
     tiers = {(tier,): sum(node[f"{tier}_bytes"] for node in cluster["tiers"]) for tier in ("host", "disk")}
     hit_rate = counters["cached_tokens"] / max(1, counters["cached_tokens"] + counters["prefill_tokens"])

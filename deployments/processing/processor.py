@@ -14,6 +14,10 @@ from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.text.parser import ReplyForm
 from kvferry.engine.text.tools import FORMATS
 
+# What preparing takes, as bytes of JSON that take as long to parse.
+PROMPT_SIZE = 2000
+TOKEN_SIZE = 3
+
 
 class Processor:
     """A request goes through `check`, then the tokenizer if it needs that, then `prepare`."""
@@ -24,6 +28,7 @@ class Processor:
 
     def check(self, request: InferenceRequest) -> None:
         self._model.check_name(request.model)
+        self.check_conversation(request)
         limits, params, prompts = self._model.settings.limits, request.params, len(request.prompts)
         constraint = params.structured_outputs
         tools = [[tool.schema, tool.grammar] for tool in request.tool_use.callable]
@@ -37,6 +42,8 @@ class Processor:
             (max(map(len, params.stop), default=0), "A stop string has {:,} characters", "max_stop_length", "stop"),
             (len(params.bad_words), "There are {:,} bad words", "max_bad_words", "bad_words"),
             (max(map(len, params.bad_words), default=0), "A word has {:,} characters", "max_stop_length", "bad_words"),
+            (len(params.stop_token_ids), "There are {:,} stop tokens", "max_stop_token_ids", "stop_token_ids"),
+            (len(params.logit_bias), "There are {:,} biases", "max_logit_bias", "logit_bias"),
             (params.prompt_logprobs or 0, "{:,} logprobs are asked for", "max_logprobs", "logprobs"),
             (params.logprobs or 0, "{:,} logprobs are asked for", "max_logprobs", "logprobs"),
             (len(schemas), "The constraint has {:,} bytes", "max_schema_size", field),
@@ -48,23 +55,30 @@ class Processor:
             raise InvalidRequest(message, "truncate_prompt_tokens")
         if not (request.prompts and all(request.prompts)):
             raise InvalidRequest("The prompt is empty. Give some text, or at least one token.", "prompt")
+        for prompt in request.prompts:
+            if isinstance(prompt, list):
+                request.check_fits(len(prompt), self._model.limits)
+
+    def check_conversation(self, request: InferenceRequest) -> None:
+        """A body's lists have been checked, but a stored history or a group of tools may have added to them."""
+        limits, conversation = self._model.settings.limits, request.conversation
+        if conversation and (count := len(conversation.messages)) > limits.max_messages:
+            raise over_limit(f"There are {count:,} messages", "max_messages", limits, "messages")
+        if (count := len(request.tool_use.tools)) > limits.max_tools:
+            raise over_limit(f"There are {count:,} tools", "max_tools", limits, "tools")
 
     def prepare(self, request: InferenceRequest, encoded: Encoded) -> Reply:
         model, params, limits = self._model, request.params, self._model.limits
         kept = request.kept_tokens(limits.max_model_len)
         part = slice(None, kept) if request.embed else slice(kept and -kept, None)
         prompts = [prompt[part] for prompt in encoded.prompts]
-        # A length that the client has set is refused if it overruns the context. A default is cut.
-        if "max_tokens" in params.model_fields_set and not request.cut_max_tokens:
-            for prompt in prompts:
-                if len(prompt) + (params.max_tokens or 0) > limits.max_model_len:
-                    raise limits.too_long(len(prompt), params.max_tokens or 0)
         form = self._form(request, encoded)
         ends = form.format.ends if form and form.tools and not params.ignore_eos else ()
         end_ids = {token for token, text in model.markers.items() if text in ends}
-        name, requests = uuid.uuid4().hex, []  # the engine's ids must differ, whatever a client names its requests
+        # The engine's ids reach the log, so they don't derive from the reply's name, which may be a secret.
+        name, requests, seeds = uuid.uuid4().hex, [], request.seeds or self._seeds
         for number, prompt in enumerate(prompts):
-            plain = limits.make_request(f"{name}-{number}", prompt, params, self._seeds, request.cache_salt)
+            plain = limits.make_request(f"{name}-{number}", prompt, params, seeds, request.cache_salt)
             requests.append(
                 replace(
                     plain,
@@ -77,7 +91,7 @@ class Processor:
                     thinking=encoded.thinking,
                 )
             )
-        return Reply(request.name or name, model.name, requests, encoded.echoes, form)
+        return Reply(request.name or uuid.uuid4().hex, model.name, requests, encoded.echoes, form)
 
     def _form(self, request: InferenceRequest, encoded: Encoded) -> ReplyForm | None:
         """None if the reply is plain text."""
@@ -88,3 +102,8 @@ class Processor:
         hidden = tuple(self._model.markers.values()) if request.params.skip_special_tokens else ()
         calls = FORMATS[self._model.tool_format or "hermes"]
         return ReplyForm(calls, tools, encoded.constrained, encoded.thinking, hidden)
+
+
+def preparation_size(request: InferenceRequest, encoded: Encoded) -> int:
+    shared = len(request.params.logit_bias) + len(request.params.stop_token_ids) + request.params.n
+    return sum(PROMPT_SIZE + TOKEN_SIZE * (len(prompt) + shared) for prompt in encoded.prompts)

@@ -1,5 +1,6 @@
 """What a client asks for, whichever protocol it came by."""
 
+import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from pydantic import ValidationError
 
 from kvferry.engine.errors import InvalidRequest, explain
 from kvferry.engine.params import SamplingParams
+from kvferry.engine.request import Limits
 from kvferry.engine.text.messages import Message
 from kvferry.engine.text.tool_use import ToolUse
 
@@ -66,6 +68,8 @@ class InferenceRequest:
     priority: int = 0  # lower goes first
     truncate_prompt_tokens: int | None = None  # -1 keeps all that fit
     cut_max_tokens: bool = False  # a max_tokens that overruns the context is cut, not refused
+    only_tokenize: bool = False  # so its prompt needn't fit the context
+    seeds: random.Random | None = None  # gives its prompts their seeds if it sets none, in place of the server's
 
     @property
     def conversation(self) -> Conversation | None:
@@ -91,6 +95,15 @@ class InferenceRequest:
             return self.truncate_prompt_tokens
         wanted = self.params.max_tokens
         return max(1, context - (max(1, self.params.min_tokens) if wanted is None else wanted))
+
+    def check_fits(self, prompt_tokens: int, limits: Limits) -> None:
+        """A length of reply that the client has set is refused if it overruns the context. A default is cut."""
+        params, context = self.params, limits.max_model_len
+        prompt_tokens = min(prompt_tokens, self.kept_tokens(context) or prompt_tokens)
+        is_set = "max_tokens" in params.model_fields_set and not self.cut_max_tokens
+        reply_tokens = max(params.min_tokens, params.max_tokens != 0, (params.max_tokens or 0) if is_set else 0)
+        if prompt_tokens + reply_tokens > context:
+            raise limits.too_long(prompt_tokens, reply_tokens)
 
 
 def sampling_params(given: Mapping[str, Any], chat: bool) -> SamplingParams:

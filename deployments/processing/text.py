@@ -22,6 +22,9 @@ from kvferry.engine.text.tools import FORMATS
 if TYPE_CHECKING:  # the ingress knows these classes, and has no use for transformers
     from kvferry.engine.text.tokenizer import Tokenizer
 
+CHARACTERS_PER_TOKEN = 6  # more than prose or code has, so a text that fits is seldom tokenized twice
+CUT_TOKENS = 256  # far more than a text's last word gains by being cut short
+
 
 class Encoded(NamedTuple):
     prompts: list[list[int]]
@@ -44,7 +47,11 @@ class TextProcessor:
         if conversation := request.conversation:
             text = self._render(conversation)
             given, thinking = [text], self._thinking.span(conversation, text, request.params.max_tokens)
-        prompts = [self._ids(prompt, request) for prompt in given]
+        prompts = []
+        for prompt in given:  # the first that is too long spares the rest
+            prompts.append(self._ids(prompt, request))
+            if not request.only_tokenize:
+                request.check_fits(len(prompts[-1]), self._model.limits)
         echoes = [self._echo(*pair, request) for pair in zip(given, prompts, strict=True)] if request.echo else []
         grammar, constrained = self._grammar(request, thinking)
         return Encoded(
@@ -64,16 +71,28 @@ class TextProcessor:
             assert isinstance(prompt, list), "A conversation is a request's only prompt."
             return prompt
         kept = request.kept_tokens(context)
-        # A text that can't fit is refused before time is spent on encoding it.
-        least = -(-len(prompt) // tokenizer.longest_token)
         is_cut = (kept and kept <= context) or (request.embed and tokenizer.truncation(embedding, context))
-        if least > context and not is_cut:
-            raise context_overflow(context, f"this text of {len(prompt)} characters has at least {least}. Shorten it.")
+        if request.only_tokenize and len(prompt) <= context * tokenizer.longest_token:
+            self._bound(prompt, max(context, self._model.settings.limits.max_json_values))
+        elif not is_cut:
+            self._bound(prompt, context)
         if request.embed:
             return tokenizer.encode_for_embedding(prompt, embedding, context, request.add_special_tokens, kept)
         if kept:  # the rest can't matter, and would take long to encode
             prompt = prompt[-2 * kept * tokenizer.longest_token :]
         return tokenizer.encode(prompt, request.add_special_tokens and not request.conversation)
+
+    def _bound(self, text: str, most: int) -> None:
+        """Refuse a text whose beginning has too many tokens, so that the rest costs nothing.
+
+        Its length alone proves nothing, since a tokenizer may drop or merge any amount of white space.
+        """
+        length = CHARACTERS_PER_TOKEN * (most + CUT_TOKENS)
+        while length < len(text):
+            if len(self._tokenizer.encode(text[:length], add_special_tokens=False)) > most + CUT_TOKENS:
+                excess = f"this text of {len(text)} characters has more than {most}. Shorten it."
+                raise context_overflow(self._model.limits.max_model_len, excess)
+            length *= 2
 
     def _echo(self, prompt: Prompt, ids: list[int], request: InferenceRequest) -> Echo:
         """Only a request for logprobs gets offsets."""

@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from kvferry.cluster.config import LimitSettings
+from kvferry.deployments.protocols.lists import check_lists
 from kvferry.deployments.refusals import Refusal, over_limit
 from kvferry.engine.errors import InvalidRequest, explain, suggestion
 
@@ -23,8 +24,15 @@ class Body(BaseModel):
     ignored: ClassVar[frozenset[str]] = frozenset()  # fields that never change a result
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # fields that don't at these values
     remedies: ClassVar[dict[str, str]] = {}  # for their other values
+    prompt_fields: ClassVar[frozenset[str]] = frozenset()  # those that may hold several prompts, or token ids
 
     model: str | None = None
+    _size: int = 0
+
+    @property
+    def size(self) -> int:
+        """In bytes, as it was sent."""
+        return self._size
 
     @model_validator(mode="before")
     @classmethod
@@ -86,7 +94,17 @@ def read_json(raw: bytes, limits: LimitSettings) -> Any:
         raise InvalidRequest(f"The body is not valid JSON: {error}. Send a JSON object.", code="invalid_json") from None
 
 
-def parse(kind: type[B], given: Any) -> B:
+def read_body(kind: type[B], raw: bytes, limits: LimitSettings) -> B:
+    body = parse(kind, read_json(raw, limits), limits)
+    if isinstance(body, Body):
+        body._size = len(raw)
+    return body
+
+
+def parse(kind: type[B], given: Any, limits: LimitSettings | None = None) -> B:
+    """With `limits`, its lists are checked first."""
+    if limits and isinstance(given, dict):
+        check_lists(given, getattr(kind, "prompt_fields", ()), limits)
     try:
         return kind.model_validate(given)
     except ValidationError as error:

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import socket
 import tracemalloc
@@ -7,8 +8,20 @@ import pytest
 
 from kvferry.cluster.config import LimitSettings
 from kvferry.deployments.access import ApiKey
+from kvferry.deployments.grpc.inference_pb2 import GenerateRequest
+from kvferry.deployments.protocols.anthropic.schema import MessagesBody
 from kvferry.deployments.protocols.bodies import parse, read_json
-from kvferry.deployments.protocols.openai.schema import ChatBody, CompletionBody
+from kvferry.deployments.protocols.grpc.calls import translated
+from kvferry.deployments.protocols.grpc.translation import generation
+from kvferry.deployments.protocols.http import json_response, large_json_response
+from kvferry.deployments.protocols.openai.schema import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    EmbeddingBody,
+    TokenizeBody,
+)
+from kvferry.deployments.protocols.responses.schema import ResponseBody
 from kvferry.engine import InvalidRequest
 
 LIMITS = LimitSettings()
@@ -86,3 +99,58 @@ def test_a_server_that_other_hosts_can_reach_without_a_key_says_so(monkeypatch, 
     )
     ApiKey().warn_if_exposed()
     assert ("There is no API key" in caplog.text) == warned
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "key"),
+    [
+        (ChatBody, {"messages": [{"role": "user"}] * 150_000}, "max_messages"),
+        (ChatBody, {"messages": [{"role": "user", "content": [0] * 60_000}] * 2}, "max_list_items"),
+        (ChatBody, {"chat_template_kwargs": {"a": {"b": [0] * 100_001}}}, "max_list_items"),
+        (ChatBody, {"tools": [{}] * 2049}, "max_tools"),
+        (TokenizeBody, {"messages": [0] * 10_001}, "max_messages"),
+        (CompletionBody, {"stop_token_ids": [0] * 2_500_000}, "max_stop_token_ids"),
+        (CompletionBody, {"logit_bias": dict.fromkeys(range(49_000), 1), "n": 128}, "max_logit_bias"),
+        (CompletionBody, {"guided_choice": ["a"] * 100_001}, "max_list_items"),
+        (CompletionBody, {"guided_json": "[" + "[]," * 100_000}, "max_schema_size"),
+        (CompletionBody, {"structured_outputs": {"json": "[" + "[]," * 100_000}}, "max_schema_size"),
+        (EmbeddingBody, {"input": ["a"] * 2049}, "max_prompts"),
+        (ResponseBody, {"input": [0] * 10_001}, "max_messages"),
+        (ResponseBody, {"include": ["a"] * 100_001}, "max_list_items"),
+        (MessagesBody, {"stop_sequences": ["a"] * 65}, "max_stop_strings"),
+        (MessagesBody, {"system": [0] * 100_001}, "max_list_items"),
+    ],
+    ids=lambda given: given if isinstance(given, str) else "",
+)
+def test_a_long_list_is_refused_before_its_items_are_validated(kind, body, key):
+    with pytest.raises(InvalidRequest, match=f"raise limits.{key}"):
+        parse(kind, body, LIMITS)
+
+
+def test_a_prompt_of_token_ids_is_bounded_only_by_the_context():
+    for kind, field in ((CompletionBody, "prompt"), (EmbeddingBody, "input"), (DetokenizeBody, "tokens")):
+        assert len(getattr(parse(kind, {field: [1] * 200_000}, LIMITS), field)) == 200_000
+
+
+@pytest.mark.parametrize(
+    ("fields", "key"),
+    [
+        (lambda: {"sampling": {"stop_token_ids": [0] * 1025}}, "max_stop_token_ids"),
+        (lambda: {"sampling": {"logit_bias": dict.fromkeys(range(1025), 1)}}, "max_logit_bias"),
+        (lambda: {"sampling": {"choice": {"values": ["a"] * 100_001}}}, "max_list_items"),
+        (lambda: {"conversation": {"messages": [{}] * 10_001}}, "max_messages"),
+        (lambda: {"conversation": {"messages": [{"tool_calls": [{}] * 100_000}]}}, "max_list_items"),
+        (lambda: {"conversation": {"chat_template_kwargs": json.dumps({"a": [0] * 100_001})}}, "max_list_items"),
+        (lambda: {"token_ids": {"ids": [0] * 3_000_001}}, "max_json_values"),
+    ],
+    ids=lambda given: given if isinstance(given, str) else "",
+)
+def test_a_long_list_in_a_grpc_message_is_refused(fields, key):
+    with pytest.raises(InvalidRequest, match=f"raise limits.{key}"):
+        asyncio.run(translated(generation, GenerateRequest(**fields()), LIMITS))
+
+
+def test_a_reply_that_is_encoded_in_pieces_is_the_same_json():
+    scored = {"content": [{"token": "\ud800é", "top": [{"a": [1, 2]}], "none": {}}], "offsets": [0, 1], "empty": []}
+    reply = {"choices": [{"logprobs": scored, "top": [None, {"a": 1.5}]}] * 2, "usage": None}
+    assert asyncio.run(large_json_response(lambda: reply)).body == json_response(reply).body

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
+from tokenizers import AddedToken
 
 from kvferry.deployments.cli import main
 from kvferry.deployments.protocols.bodies import parse
@@ -106,6 +107,29 @@ def test_vllms_further_fields(tmp_path, model):
     for error in errors[4:]:  # litellm looks for these words
         assert "this model's maximum context length is" in error["message"].lower()
         assert error["code"] == "context_length_exceeded"
+
+
+def test_long_prompts_cost_no_more_tokenizing_than_a_few_that_fit(tmp_path, model, monkeypatch):
+    lengths, encode = [], Tokenizer.encode
+
+    def counted(tokenizer, text, *more, **options):
+        lengths.append(len(text))
+        return encode(tokenizer, text, *more, **options)
+
+    monkeypatch.setattr(Tokenizer, "encode", counted)
+    bodies = [{"prompt": ["word " * 120_000] * 25}, {"prompt": ["a" * 300] * 100}]
+    replies = answer(tmp_path, model, "/v1/completions", *bodies, flags=["--max-model-len", "256"])
+    assert [reply["error"]["code"] for reply in replies] == ["context_length_exceeded"] * 2
+    assert sum(lengths) < 20 * 256
+
+
+def test_a_long_text_that_its_tokenizer_shrinks_to_fit_is_served(tmp_path, model):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens([AddedToken("<eats>", rstrip=True)])  # as Phi-3's special tokens do
+    tokenizer.save_pretrained(model)
+    body = {"prompt": "a" * 250 + "<eats>" + " " * 100_000 + "end", "max_tokens": 1}
+    (reply,) = answer(tmp_path, model, "/v1/completions", body, flags=["--max-model-len", "256"])
+    assert reply["usage"]["total_tokens"] == 256
 
 
 def test_a_text_to_embed_is_truncated_to_its_beginning(tmp_path, model):

@@ -183,6 +183,8 @@ class GenerationBody(InferenceBody, SamplingFields):
 
 
 class CompletionBody(GenerationBody):
+    prompt_fields = frozenset({"prompt"})
+
     prompt: Prompts
     echo: bool = False
     logprobs: int | None = Field(default=None, ge=0)
@@ -238,6 +240,8 @@ class ChatBody(GenerationBody, ConversationFields):
 
 
 class EmbeddingBody(InferenceBody):
+    prompt_fields = frozenset({"input"})
+
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
@@ -263,4 +267,6 @@ class TokenizeBody(OpenAIBody, ConversationFields):
 
 
 class DetokenizeBody(OpenAIBody):
+    prompt_fields = frozenset({"tokens"})
+
     tokens: TokenIds

@@ -15,7 +15,9 @@ MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
 def samples(text):
     families = text_string_to_metric_families(text)
-    return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
+    found = [each for family in families for each in family.samples]
+    assert {each.labels.pop("model_name") for each in found} == {"smollm2"}
+    return {(each.name, *each.labels.values()): each.value for each in found}
 
 
 def test_metrics_count_what_was_served(server):
