@@ -12,6 +12,7 @@ from kvferry.engine.sizes import Size
 from kvferry.engine.text.tools import FormatName, ReasoningName
 
 Role = Literal["both", "prefill", "decode"]
+LogForm = Literal["text", "json", "none"]
 STAGES: tuple[Role, ...] = ("prefill", "decode")
 # A stream must be able to move to any pool.
 SAME_IN_EVERY_POOL = ("revision", "max_model_len", "generation_config", "hf_overrides", "tokenizer")
@@ -100,6 +101,11 @@ class LimitSettings(Settings):
     """Keys of all the objects in a body."""
     max_json_values: int = Field(default=3_000_000, ge=1)
     """Values in a body, such as token ids."""
+    max_list_items: int = Field(default=100_000, ge=1)
+    """Items of all the lists in a body together, but for prompts and their token ids."""
+    max_messages: int = Field(default=10_000, ge=1)
+    """Messages or input items in a conversation."""
+    max_tools: int = Field(default=2048, ge=0)
     max_prompts: int = Field(default=2048, ge=1)
     """Prompts or embedding inputs in a request."""
     max_n: int = Field(default=128, ge=1)
@@ -108,6 +114,9 @@ class LimitSettings(Settings):
     max_stop_strings: int = Field(default=64, ge=0)
     max_stop_length: int = Field(default=1024, ge=1)
     """Characters in a stop string."""
+    max_stop_token_ids: int = Field(default=1024, ge=0)
+    max_logit_bias: int = Field(default=1024, ge=0)
+    """Entries in `logit_bias`."""
     max_bad_words: int = Field(default=1024, ge=0)
     """Words in `bad_words`. Each may be as long as a stop string."""
     max_logprobs: int = Field(default=20, ge=0)
@@ -116,6 +125,8 @@ class LimitSettings(Settings):
     """Of a request's schemas, regular expression or choices, as JSON."""
     max_queue: int = Field(default=4096, ge=1)
     """Prompts at each ingress that have had no token yet. Past it, requests get a 429."""
+    max_pending_size: Size = 256 << 20
+    """Of the request bodies that each ingress holds at once. Past it, large requests get a 429."""
     max_unread_tokens: int = Field(default=32_768, ge=1)
     """Events, of about a token each, kept for a client that reads too slowly. Past it, its request is ended."""
     response_store_size: Size = 256 << 20
@@ -148,6 +159,10 @@ class AppSettings(Settings):
     """Custom Ray resources that each of those replicas reserves. With them, a node gets at most one of each kind."""
     replica_wait_s: float = Field(default=900, gt=0)
     """How long a request waits for an engine replica to start."""
+    request_log: LogForm = "text"
+    """The form of the log's one line for each request."""
+    otlp_traces_endpoint: str | None = None
+    """The URL of an OpenTelemetry collector, which gets each request's spans."""
 
     @property
     def names(self) -> list[str]:

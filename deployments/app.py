@@ -18,6 +18,7 @@ from kvferry.deployments.gateway import GatewaySpec
 from kvferry.deployments.ingress import IngressDeployment
 from kvferry.deployments.logs import log_to_stderr
 from kvferry.deployments.resolve import anchored, describe_model, resolve_pools, with_ranks
+from kvferry.deployments.telemetry.tracing import exporter_class
 from kvferry.deployments.tokenizer import TokenizerDeployment
 from kvferry.engine.environment import warn_of_mistyped_variables
 from kvferry.engine.errors import ConfigError
@@ -37,6 +38,8 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     """Whatever can be checked without loading weights is checked here, so that a mistake gives one message."""
     log_to_stderr()
     warn_of_mistyped_variables()
+    if settings.otlp_traces_endpoint:
+        exporter_class()
     platforms = {name: platform_for(pool) for name, pool in settings.pools.items()}
     settings = with_ranks(settings, platforms)
     check_resources({name: (pool, platforms[name]) for name, pool in settings.pools.items()})

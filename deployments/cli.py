@@ -78,6 +78,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     batch.add_argument("output", type=Path, metavar="OUT.jsonl", help="lines that it already answers are skipped")
     batch.add_argument("--model", dest="target", required=True, metavar="MODEL|CONFIG", help="as for serve")
     batch.add_argument("--served-model-name", metavar="NAME", help="the model's name in the file")
+    flags.add_telemetry_flags(serve)
     for command in (serve, batch):
         flags.add_application_flags(command)
     for command in commands.values():

@@ -35,9 +35,10 @@ class EngineDeployment:
     async def status(self) -> ReplicaStatus:
         return self._replica.status()
 
-    async def submit(self, submission: Submission, *, replica: str) -> bool:
+    async def submit(self, submissions: list[Submission], *, replica: str) -> bool:
         if accepted := replica == self._replica.name and not (self._replica.failure or self._replica.retiring):
-            self._replica.requests.submit(submission)
+            for submission in submissions:
+                self._replica.requests.submit(submission)
         return accepted
 
     async def stream(self, channel: str, *, replica: str) -> AsyncIterator[list[Notice] | None]:

@@ -14,6 +14,7 @@ from kvferry.engine.settings import EngineSettings
 
 SHORT = {"tensor_parallel_size": "-tp", "quantization": "-q"}
 APPLICATION_KEYS = ("pooling", "tool_call_format", "reasoning_format")
+TELEMETRY_KEYS = ("request_log", "otlp_traces_endpoint")
 # These ask for what kvferry always does.
 ALWAYS_ON = {
     "--enable-auto-tool-choice": "always on: a request's tool_choice defaults to auto",
@@ -43,13 +44,18 @@ def add_application_flags(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, action="store_true", help=purpose)
 
 
+def add_telemetry_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--request-log", metavar="X", help="the line for each request: text (default), json or none")
+    parser.add_argument("--otlp-traces-endpoint", metavar="URL", help="send OpenTelemetry spans to this collector")
+
+
 def given(args: argparse.Namespace, keys: Iterable[str]) -> dict[str, Any]:
     """The values of those of the flags that were used."""
     return {key: value for key in keys if (value := getattr(args, key, None)) is not None}
 
 
 def application_settings(args: argparse.Namespace) -> dict[str, Any]:
-    settings = given(args, ("served_model_name", "chat_template", *APPLICATION_KEYS))
+    settings = given(args, ("served_model_name", "chat_template", *APPLICATION_KEYS, *TELEMETRY_KEYS))
     template = settings.get("chat_template", "")
     # A bare word may name one of the model's own templates.
     if "{" not in template and ({".", "/"} & set(template) or Path(template).is_file()):

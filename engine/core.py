@@ -1,6 +1,7 @@
 """The engine: a scheduler, the executor that runs its steps, and its line to the cache manager."""
 
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from kvferry.engine.lease import Lease
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.lora.slots import AdapterSlots
 from kvferry.engine.models.shard import Shard
+from kvferry.engine.plan import Outcome
 from kvferry.engine.request import TokenEvent
 from kvferry.engine.scheduler import Scheduler, Step
 from kvferry.kernels.portable import AnyUnit
@@ -87,6 +89,8 @@ class Engine:
         if step is None and self._in_flight is None:
             self.exchange()  # planning may have preempted a sequence
             return None
+        for entry in step.entries if step else ():
+            entry.sequence.started = entry.sequence.started or time.monotonic()
         return self._run(step) if step and not self.overlaps else self._advance(step)
 
     def exchange(self, now: bool = False) -> None:
@@ -119,7 +123,7 @@ class Engine:
         except BaseException:
             self.scheduler.roll_back(step)
             raise
-        return self.scheduler.commit(step, outcome)
+        return self._commit(step, outcome)
 
     def _advance(self, step: Step | None) -> list[TokenEvent]:
         """Start this step, and commit the one before it."""
@@ -131,9 +135,18 @@ class Engine:
                 self.scheduler.roll_back(each)
             raise
         self._in_flight = step
-        events = self.scheduler.commit(last, outcome) if last and outcome else []
+        events = self._commit(last, outcome) if last and outcome else []
         if step and step.plan.holds_sampling:  # its forward pass runs meanwhile
             self.executor.sample_held(self.scheduler.held_samplings(step))
+        return events
+
+    def _commit(self, step: Step, outcome: Outcome) -> list[TokenEvent]:
+        """A first event says how long its prompt was computed for, which tells the ingress how long it queued."""
+        starts = {each.sequence.request.id: each.sequence.started for each in step.entries}
+        events = self.scheduler.commit(step, outcome)
+        for event in events if starts else ():
+            if event.index == 0:
+                event.prefill_seconds = time.monotonic() - starts[event.request_id]
         return events
 
     def _receive(self) -> None:

@@ -81,6 +81,7 @@ class TokenEvent:
     embedding: bytes | None = None  # little-endian float32
     error: str | None = None  # why its finish_reason is "error"
     internal_error: bool = False  # the error is ours, not the request's
+    prefill_seconds: float = field(default=0.0, compare=False)  # from its first step to this, its first event
     # The detokenizer adds these.
     text: str = ""
     offsets: tuple[int, ...] = ()  # where each token starts in the choice's text, with logprobs

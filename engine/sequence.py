@@ -60,6 +60,7 @@ class Sequence:
     version: int = 0  # changes when it stops running, which voids the steps in flight
     computed: int = 0  # tokens whose KV is committed
     planned: int = 0  # the same, with the steps in flight
+    started: float = 0.0  # when its first step did, by the engine's clock
     cached_tokens: int | None = None  # known from its first admission
     tables: BlockTables = field(default_factory=BlockTables)
     state: StateSlots = field(default_factory=StateSlots)

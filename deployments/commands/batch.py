@@ -88,7 +88,7 @@ class Batch:
                 url, given = self._read(line)
                 if line.id in done:
                     continue
-                body: Any = parse(ROUTES[url], given)
+                body: Any = parse(ROUTES[url], given, self._model.settings.limits)
                 self._processor.check(request := body.request(self._model))
                 reply = self._processor.prepare(request, self._text.encode(request))
             except Exception as error:  # even a fault of ours costs only its line

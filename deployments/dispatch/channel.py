@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,6 +19,10 @@ from kvferry.cluster.kv_transfer import rpc
 from kvferry.cluster.messages import Abort, Moved, Submission
 from kvferry.cluster.tasks import spawn
 from kvferry.engine.request import TokenEvent
+
+# The most in one call. A call costs milliseconds however little it holds.
+BATCH_REQUESTS = 256
+BATCH_TOKENS = 500_000
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +58,8 @@ class Channel:
         self._engine, self._detokenizer = engine, detokenizer
         self._reader: asyncio.Task[None] | None = None
         self._aborts: list[tuple[str, int | None]] = []
+        self._unsent: deque[tuple[Attempt, Submission]] = deque()
+        self._sender: asyncio.Task[None] | None = None
 
     def submit(self, submission: Submission, on_event: Callable[[TokenEvent], bool]) -> Attempt:
         """An attempt that the replica declines ends with no outcome."""
@@ -61,7 +68,9 @@ class Channel:
         self.replica.ours += attempt.sequences
         if self._reader is None or self._reader.done():
             self._reader = spawn(self._read())
-        spawn(self._send(attempt, submission))
+        self._unsent.append((attempt, submission))
+        if self._sender is None or self._sender.done():
+            self._sender = spawn(self._send_all())
         return attempt
 
     def end(self, attempt: Attempt, outcome: Moved | Lost | None = None) -> None:
@@ -84,13 +93,33 @@ class Channel:
         if self._reader and self._reader is not asyncio.current_task():
             self._reader.cancel()
 
-    async def _send(self, attempt: Attempt, submission: Submission) -> None:
+    async def _send_all(self) -> None:
+        """Submissions that come during one call go together in the next."""
+        while self._unsent:
+            batch: dict[Attempt, Submission] = {}
+            tokens = 0
+            while self._unsent and len(batch) < BATCH_REQUESTS and tokens < BATCH_TOKENS:
+                attempt, submission = self._unsent.popleft()
+                if not attempt.ended.done():
+                    batch[attempt] = submission
+                    tokens += len(submission.request.prompt)
+            if batch:
+                await self._send(batch)
+
+    async def _send(self, batch: dict[Attempt, Submission]) -> None:
+        accepted = False
         try:
-            attempt.accepted = await self._engine.submit.remote(submission, replica=self.replica.status.name)
+            accepted = await self._engine.submit.remote(list(batch.values()), replica=self.replica.status.name)
         except Exception as error:
             if isinstance(error, RayTaskError) or not isinstance(error, RayError | RayServeException):
-                logger.exception("Couldn't submit request %s.", attempt.id)
-            self.end(attempt, Lost(type(error).__name__))
+                logger.exception("Couldn't submit %d request(s).", len(batch))
+            for attempt in batch:
+                self.end(attempt, Lost(type(error).__name__))
+        for attempt in batch:
+            self._settle(attempt, accepted)
+
+    def _settle(self, attempt: Attempt, accepted: bool) -> None:
+        attempt.accepted = accepted
         if not attempt.accepted:
             self.replica.doubted = time.monotonic()
             self.end(attempt)

@@ -47,7 +47,8 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     async def metrics() -> Response:
         """For Prometheus, summed over the replicas."""
         cluster = await gateway.cluster()
-        return Response(exposition(cluster, gateway.directory.timings()), media_type=CONTENT_TYPE_LATEST)
+        totals = {**gateway.directory.timings(), **gateway.recorder.totals.combined()}
+        return Response(exposition(cluster, totals), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/status", response_class=HTMLResponse)
     async def status() -> Response:

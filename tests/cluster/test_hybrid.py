@@ -1,6 +1,7 @@
 """A model with recurrent state on two replicas with a disk tier. Whatever happens, a stream is the same bits."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -75,7 +76,7 @@ def test_an_evicted_snapshot_comes_back_from_the_disk_unless_it_is_damaged(serve
             path.write_bytes(path.read_bytes()[:-1])
         stream = server.stream(**body)
         assert files and stream.result() == expected and cached_tokens(stream) == hit
-    assert 'kvferry_state_slots{pool="main",state="cached"}' in server.http.get("/metrics").text
+    assert re.search('kvferry_state_slots{.*pool="main",state="cached"}', server.http.get("/metrics").text)
 
 
 def test_a_stream_under_a_schema_is_the_same_through_a_drain_and_a_kill(server):

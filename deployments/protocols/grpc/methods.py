@@ -1,10 +1,9 @@
 """The ingress's gRPC methods."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import aclosing, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 
-from google.protobuf.message import Message
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2
 from ray.serve.grpc_util import RayServegRPCContext
@@ -12,29 +11,15 @@ from ray.serve.grpc_util import RayServegRPCContext
 from kvferry.cluster.config import LimitSettings
 from kvferry.deployments.gateway import Gateway
 from kvferry.deployments.grpc import inference_pb2 as pb
-from kvferry.deployments.protocols.bodies import check_size
+from kvferry.deployments.processing.request import Prompt
 from kvferry.deployments.protocols.grpc import translation
-from kvferry.deployments.refusals import Refusal
-from kvferry.engine.errors import InvalidRequest
+from kvferry.deployments.protocols.grpc.calls import guarded, translated
 from kvferry.engine.outputs import floats
 
-CODE_OF_STATUS = {
-    400: StatusCode.INVALID_ARGUMENT,
-    401: StatusCode.UNAUTHENTICATED,
-    404: StatusCode.NOT_FOUND,
-    408: StatusCode.RESOURCE_EXHAUSTED,
-    413: StatusCode.RESOURCE_EXHAUSTED,
-    429: StatusCode.RESOURCE_EXHAUSTED,
-    503: StatusCode.UNAVAILABLE,
-}
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 WATCH_SECONDS = 2
 
 Health = health_pb2.HealthCheckResponse
-
-
-class Refused(Exception):
-    """Serve sends a stream's status only if its method raises."""
 
 
 class GrpcMethods:
@@ -43,37 +28,39 @@ class GrpcMethods:
     gateway: Gateway
 
     async def Generate(self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext) -> pb.GenerateResponse:
-        with self._guarded(request, grpc_context):
-            return translation.joined([piece async for piece in self._pieces(request)])
+        with guarded(self.gateway, "Generate", request, grpc_context):
+            return await asyncio.to_thread(translation.joined, [piece async for piece in self._pieces(request)])
 
     async def GenerateStream(
         self, request: pb.GenerateRequest, grpc_context: RayServegRPCContext
     ) -> AsyncIterator[pb.GenerateResponse]:
-        with self._guarded(request, grpc_context):
+        with guarded(self.gateway, "GenerateStream", request, grpc_context):
             async with aclosing(self._pieces(request)) as pieces:
                 async for piece in pieces:
                     yield piece
 
     async def Embed(self, request: pb.EmbedRequest, grpc_context: RayServegRPCContext) -> pb.EmbedResponse:
-        with self._guarded(request, grpc_context):
-            reply, batches = await self.gateway.generate(translation.embedding(request, self._limits))
+        with guarded(self.gateway, "Embed", request, grpc_context):
+            reply, batches = await self.gateway.generate(await translated(translation.embedding, request, self._limits))
             deltas = [reply.read(event) async for batch in batches for event in batch]
             vectors = sorted((delta.choice, delta.event.embedding or b"") for delta in deltas)
-            embeddings = [pb.Embedding(values=floats(raw)) for _, raw in vectors]
+            embeddings = await asyncio.to_thread(lambda: [pb.Embedding(values=floats(raw)) for _, raw in vectors])
             return pb.EmbedResponse(embeddings=embeddings, usage=pb.Usage(prompt_tokens=reply.prompt_tokens))
 
     async def Tokenize(self, request: pb.TokenizeRequest, grpc_context: RayServegRPCContext) -> pb.TokenIds:
-        with self._guarded(request, grpc_context):
+        with guarded(self.gateway, "Tokenize", request, grpc_context):
             chat = request.HasField("conversation")
-            prompt = translation.conversation(request.conversation, self._limits) if chat else request.text
+            prompt: Prompt = request.text
+            if chat:
+                prompt = await translated(translation.conversation, request.conversation, self._limits)
             special = request.add_special_tokens or not request.HasField("add_special_tokens")
             return pb.TokenIds(ids=await self.gateway.tokenize(request.model, prompt, special))
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, grpc_context: RayServegRPCContext
     ) -> pb.DetokenizeResponse:
-        with self._guarded(request, grpc_context):
-            return pb.DetokenizeResponse(text=await self.gateway.detokenize(request.model, list(request.token_ids)))
+        with guarded(self.gateway, "Detokenize", request, grpc_context):
+            return pb.DetokenizeResponse(text=await self.gateway.detokenize(request.model, request.token_ids))
 
     async def Check(self, request: health_pb2.HealthCheckRequest, grpc_context: RayServegRPCContext) -> Health:
         """Health needs no key."""
@@ -99,25 +86,10 @@ class GrpcMethods:
         return Health(status=Health.NOT_SERVING if await self.gateway.problems() else Health.SERVING)
 
     async def _pieces(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
-        reply, batches = await self.gateway.generate(translation.generation(request, self._limits))
+        reply, batches = await self.gateway.generate(await translated(translation.generation, request, self._limits))
         async with aclosing(batches):
             async for batch in batches:
                 yield pb.GenerateResponse(choices=[translation.choice(reply.read(event)) for event in batch])
         usage = pb.Usage(prompt_tokens=reply.prompt_tokens, completion_tokens=reply.completion_tokens)
         usage.cached_tokens, usage.reasoning_tokens = reply.cached_tokens, reply.reasoning_tokens
         yield pb.GenerateResponse(usage=usage)
-
-    @contextmanager
-    def _guarded(self, request: Message, context: RayServegRPCContext) -> Iterator[None]:
-        try:
-            self.gateway.key.check(dict(context.invocation_metadata()).get("authorization", ""))
-            check_size(size := request.ByteSize(), self._limits)
-            request.DiscardUnknownFields()
-            if request.ByteSize() != size:
-                raise InvalidRequest("The request has a field that this server doesn't know. Leave it out, or upgrade.")
-            yield
-        except Exception as error:
-            refusal = Refusal.of(error)
-            context.set_code(CODE_OF_STATUS.get(refusal.status, StatusCode.INTERNAL))
-            context.set_details(refusal.message)
-            raise Refused(refusal.code) from None

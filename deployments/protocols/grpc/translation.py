@@ -17,6 +17,7 @@ from kvferry.deployments.processing.request import (
     sampling_params,
 )
 from kvferry.deployments.protocols.bodies import read_json
+from kvferry.deployments.protocols.lists import count_items
 from kvferry.deployments.refusals import over_limit
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.request import TokenLogprobs
@@ -64,11 +65,6 @@ def embedding(request: pb.EmbedRequest, limits: LimitSettings) -> InferenceReque
 
 
 def conversation(given: pb.Conversation, limits: LimitSettings) -> Conversation:
-    if (count := len(given.messages)) > limits.max_json_containers:
-        raise over_limit(f"There are {count:,} messages", "max_json_containers", limits)
-    count += len(given.tools) + len(given.allowed_tools) + sum(len(each.tool_calls) for each in given.messages)
-    if count > limits.max_json_containers:
-        raise over_limit(f"There are {count:,} messages, tools and calls", "max_json_containers", limits)
     if unknown := {message.role for message in given.messages} - set(get_args(MessageRole)):
         raise InvalidRequest(
             f"There is no role '{min(unknown)[:100]}'. Use system, user, assistant or tool.", "messages"
@@ -99,6 +95,7 @@ def _objects(texts: list[str], limits: LimitSettings) -> list[dict[str, Any]]:
         values = read_json(f"[{','.join(text or '{}' for text in texts)}]".encode(), limits)
     except InvalidRequest as error:
         raise InvalidRequest(problem) if error.code == "invalid_json" else error from None
+    count_items("the schemas", values, limits)
     if len(values) != len(texts) or not all(isinstance(value, dict) for value in values):
         raise InvalidRequest(problem)
     return list(values)

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Response
@@ -12,8 +13,10 @@ from starlette.types import Receive, Scope, Send
 
 from kvferry.deployments.dispatch.dispatcher import Events
 from kvferry.deployments.gateway import Gateway
+from kvferry.deployments.offloading import offloaded
+from kvferry.deployments.processing.request import Prompt
 from kvferry.deployments.protocols.bodies import error_body
-from kvferry.deployments.protocols.http import json_response, post
+from kvferry.deployments.protocols.http import json_response, large_json_response, post
 from kvferry.deployments.protocols.openai.schema import (
     ChatBody,
     CompletionBody,
@@ -44,7 +47,7 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     card |= {"max_model_len": model.limits.max_model_len}
 
     async def answer(body: CompletionBody | ChatBody | EmbeddingBody) -> Response:
-        reply, batches = await gateway.generate(body.request(model))
+        reply, batches = await gateway.generate(await offloaded(body.size, partial(body.request, model)))
         writer = writer_for(body, reply)
         if isinstance(body, GenerationBody) and body.stream:
             assert isinstance(writer, ChoiceWriter)
@@ -53,7 +56,7 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
             async for batch in batches:
                 for event in batch:
                     writer.collect(reply.read(event))
-        return json_response(writer.whole())
+        return await large_json_response(writer.whole)
 
     @post(app, "/v1/completions", CompletionBody)
     async def completions(body: CompletionBody) -> Response:
@@ -73,7 +76,9 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     @post(app, "/tokenize", TokenizeBody)
     async def tokenize(body: TokenizeBody) -> Response:
         """The token ids of a text or a conversation."""
-        prompt = body.prompt or "" if body.messages is None else body.conversation(body.messages)
+        prompt: Prompt = body.prompt or ""
+        if body.messages is not None:
+            prompt = await offloaded(body.size, partial(body.conversation, body.messages))
         ids = await gateway.tokenize(body.model, prompt, body.add_special_tokens)
         return json_response({"tokens": ids, "count": len(ids), "max_model_len": model.limits.max_model_len})
 

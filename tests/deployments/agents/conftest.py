@@ -9,9 +9,11 @@ from starlette.testclient import TestClient
 from kvferry.cluster.config import LimitSettings
 from kvferry.cluster.response_store import ResponseStore
 from kvferry.deployments.access import ApiKey
+from kvferry.deployments.dispatch.admission import Admission
 from kvferry.deployments.ingress import ROUTES
 from kvferry.deployments.processing.reply import Delta
 from kvferry.deployments.protocols.http import create_app
+from kvferry.deployments.telemetry.recorder import Recorder
 from kvferry.engine import InvalidRequest
 from kvferry.engine.request import TokenEvent
 from kvferry.engine.text.parts import Text
@@ -25,6 +27,7 @@ class DictatedGateway:
     def __init__(self):
         self.model = SimpleNamespace(settings=SimpleNamespace(limits=LIMITS))
         self.key, self.response_store = ApiKey(), self
+        self.admission, self.recorder = Admission(LIMITS), Recorder()
         self.reset()
 
     def reset(self):
