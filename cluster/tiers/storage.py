@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from kvferry.engine.cache.pool import Name
@@ -66,6 +66,31 @@ class DiskTier:
         self.sizes.update((name, size) for _, name, size in sorted(found))
         self.size = sum(self.sizes.values())
         self._make_room(0)
+        self._stamp: tuple[int, int] | None = None  # of the folder, when it last had all our files
+
+    def forget_missing(self, surely: bool = False) -> list[Name]:
+        """Forget the units whose files have gone, and return them. It looks if someone else has changed the folder."""
+        stamp = self._folder_stamp()
+        if stamp == self._stamp and not surely:
+            return []
+        try:
+            present = set(os.listdir(self.folder))
+        except OSError:
+            present = set()
+        missing = [name for name in self.sizes if _file_name(name) not in present]
+        self.size -= sum(map(self.sizes.pop, missing))
+        self._stamp = stamp
+        if missing:
+            logger.warning("%d units have gone from %s. Each counts as a miss.", len(missing), self.folder)
+        return missing
+
+    @contextlib.contextmanager
+    def own_changes(self) -> Iterator[None]:
+        """What is written or deleted inside gives `forget_missing` no reason to look."""
+        is_known = self._folder_stamp() == self._stamp
+        yield
+        if is_known:
+            self._stamp = self._folder_stamp()
 
     def get(self, name: Name) -> bytes | None:
         if name not in self.sizes:
@@ -121,7 +146,14 @@ class DiskTier:
         return evicted
 
     def _path(self, name: Name) -> Path:
-        return self.folder / f"{name[1].hex()}-{name[0]}.kvu"
+        return self.folder / _file_name(name)
+
+    def _folder_stamp(self) -> tuple[int, int]:
+        try:
+            status = self.folder.stat()
+        except OSError:
+            return 0, 0
+        return status.st_ino, status.st_mtime_ns
 
     def _complain(self, error: OSError) -> None:
         if not self._failing:
@@ -129,6 +161,10 @@ class DiskTier:
                 "The disk tier can't write to %s (%s). Blocks are not kept there until it can.", self.folder, error
             )
         self._failing = True
+
+
+def _file_name(name: Name) -> str:
+    return f"{name[1].hex()}-{name[0]}.kvu"
 
 
 class Tiers:
@@ -145,21 +181,28 @@ class Tiers:
         return {*self.host.units, *(self.disk.sizes if self.disk else ())}
 
     def put(self, units: Iterable[tuple[Name, bytes]]) -> None:
-        for name, unit in units:
-            self._changed.update([name], self.host.put(name, unit), self.disk.put(name, unit) if self.disk else ())
+        with self.disk.own_changes() if self.disk else contextlib.nullcontext():
+            for name, unit in units:
+                self._changed.update([name], self.host.put(name, unit), self.disk.put(name, unit) if self.disk else ())
+
+    def check_disk(self, surely: bool = False) -> None:
+        if self.disk:
+            self._changed.update(self.disk.forget_missing(surely))
 
     def get(self, names: list[Name]) -> list[bytes]:
         """All the units, or none."""
         units = []
         # The end first, so that the beginning is evicted last: a prefix is useless without it.
         for name in reversed(names):
-            unit = self.host.get(name)
+            unit, was_on_disk = self.host.get(name), self.disk and name in self.disk.sizes
             if unit is not None and self.disk:
                 self.disk.touch(name)
             elif self.disk and (unit := self.disk.get(name)) is not None:
                 self._changed.update(self.host.put(name, unit))
             if unit is None:
                 self._changed.add(name)
+                if was_on_disk:  # files seldom go alone
+                    self.check_disk(surely=True)
                 return []
             units.append(unit)
         return units[::-1]

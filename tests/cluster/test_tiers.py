@@ -1,4 +1,5 @@
 import errno
+import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -56,6 +57,37 @@ def test_a_file_that_has_gone_is_a_logged_miss(tmp_path, caplog):
     next(tmp_path.rglob("*.kvu")).unlink()
     assert both.get(NAMES[:1]) == [] and both.take_changes() == ([], NAMES[:1])
     assert "counts as a miss" in caplog.text
+
+
+@pytest.mark.parametrize("noticed_by", ["a read", "a check", "a check after a write"])
+@pytest.mark.parametrize("kept", [0, 1])
+def test_all_the_files_that_have_gone_are_forgotten_at_once(tmp_path, noticed_by, kept):
+    both = tiers(tmp_path / "cache")
+    both.put(UNITS[:5])
+    both.check_disk()
+    both.take_changes()
+    for path in sorted(tmp_path.rglob("*.kvu"))[kept:]:
+        path.unlink()
+    if kept:
+        os.utime(both.disk.folder, (0, 0))  # the clock may not have ticked since the last write
+    else:
+        shutil.rmtree(tmp_path / "cache")
+    written = UNITS[5:] if "write" in noticed_by else []
+    both.put(written)
+    both.get(NAMES[4:5]) if noticed_by == "a read" else both.check_disk()
+    assert set(both.take_changes()[1]) == set(NAMES[kept:5])
+    assert both.sizes()["disk_bytes"] == 100 * len(both.names()) == 100 * (kept + len(written))
+    both.put(UNITS)
+    assert both.get(NAMES) == [unit for _, unit in UNITS]
+
+
+def test_the_tiers_own_writes_do_not_make_it_list_its_folder(tmp_path, monkeypatch):
+    both = tiers(tmp_path, disk=250)
+    both.check_disk()
+    both.put(UNITS)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "listdir", lambda _: pytest.fail("It was listed."))
+        both.check_disk()
 
 
 def no_space(*_):
