@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import closing
 from typing import Any
 
 from ray.exceptions import RayError
@@ -17,7 +18,7 @@ from kvferry.engine.cache.pool import Name
 from kvferry.engine.kv_codec import KVCodec
 from kvferry.kernels.portable import AnyUnit, BadUnit, read_unit
 
-StoreUnits = Callable[[list[tuple[Name, bytes]]], Future[Any]]  # in this node's tiers
+StoreUnits = Callable[[list[Name], str], Future[Any]]  # has this node's tiers read them from that address
 
 FETCH_SECONDS = 10.0  # and more for its size
 SLOWEST_BYTES_PER_SECOND = 50e6
@@ -32,7 +33,6 @@ class KVTransferClient:
     def __init__(self, codec: KVCodec, home: Home, store: StoreUnits | None) -> None:
         self._codec, self._home, self._store = codec, home, store
         self.spilling = 0  # bytes
-        self._storing_state = asyncio.Lock()
 
     async def fetch(self, order: Fetch) -> tuple[ReceivedKV | None, float]:
         """The KV, and the bytes a second at which it came."""
@@ -51,10 +51,7 @@ class KVTransferClient:
             return
         self.spilling += size
         try:
-            await _put(self._store, [unit for unit in units if unit.group != STATE])
-            for state in (unit for unit in units if unit.group == STATE):
-                async with self._storing_state:  # Ray's object store may have room for only one
-                    await _put(self._store, [state])
+            await _put(self._store, units)
         except RayError as error:
             logger.warning("Evicted blocks didn't reach this node's tiers: %s", error)
         finally:
@@ -97,6 +94,12 @@ async def pack(units: Sequence[AnyUnit]) -> list[bytes]:
 
 
 async def _put(store: StoreUnits, units: list[AnyUnit]) -> None:
-    if units:
-        named = [((unit.group, unit.key), raw) for unit, raw in zip(units, await pack(units), strict=True)]
-        await asyncio.wrap_future(store(named))
+    """The tier reads them from a socket: an argument of its call would have to fit in Ray's object store."""
+
+    async def read(**_: Any) -> rpc.Reply:
+        return None, await pack(units)
+
+    server = rpc.RpcServer({ReadUnits: read})
+    await server.open("127.0.0.1")
+    with closing(server):
+        await asyncio.wrap_future(store([(unit.group, unit.key) for unit in units], server.address))

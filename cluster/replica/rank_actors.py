@@ -1,20 +1,28 @@
 """Tensor-parallel ranks as Ray actors, in their replica's placement group."""
 
 import os
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from multiprocessing.connection import Listener
 from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from kvferry.cluster.replica.rank_sockets import RankSocket
 from kvferry.engine.errors import ConfigError, EngineFailure
 from kvferry.engine.execution.executor import Executor, P, RunnerMethod, T
 from kvferry.engine.execution.ranks import Rank, rendezvous
+from kvferry.engine.execution.runner import Runner
+from kvferry.engine.execution.stores import rank_share
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.plan import Plan
 from kvferry.engine.ports import free_port
 
 PING_SECONDS = 10
+EXPORTS = (Runner.export, Runner.export_state)
 
 
 class RankActor(Rank):
@@ -27,12 +35,25 @@ class RankActor(Rank):
         visible, own = os.environ.get("CUDA_VISIBLE_DEVICES"), [str(each) for each in ray.get_gpu_ids()]
         return 0 if not own else visible.split(",").index(own[0]) if visible else int(own[0])
 
+    def listen(self, secret: bytes) -> Any:
+        """The address to which the replica connects, once it has called `accept`."""
+        self._listener = Listener((ray.util.get_node_ip_address(), 0), authkey=secret)
+        return self._listener.address
+
+    def accept(self) -> None:
+        self._socket = RankSocket.accept(self._listener)
+
+    def call_over_socket(self) -> None:
+        method, arguments, keywords = self._socket.receive()
+        self._socket.send(self.call(method, *arguments, **keywords))
+
 
 class RankActors(Executor):
     def __init__(self, resolved: ResolvedConfig) -> None:
         """Bundle 0 of the current placement group is the replica's own; each other one is a rank's."""
         group = ray.util.get_current_placement_group()
         assert group is not None
+        self._resolved = resolved
         own = resolved.platform.ray_resource
         self._actors: list[Any] = [
             ray.remote(RankActor)
@@ -52,13 +73,21 @@ class RankActors(Executor):
             *self._gather([actor.whereabouts.remote() for actor in self._actors]), strict=True
         )
         self.pids = list(pids)
+        self._threads = ThreadPoolExecutor(len(self._actors))  # one for each socket
+        self._sockets = self._connect()
         gpus = self._gather([actor.gpu.remote() for actor in self._actors])
         with rendezvous(nodes, gpus, addresses[0], ports[0]) as groups:
             self._gather([actor.start.remote(resolved, each) for actor, each in zip(self._actors, groups, strict=True)])
 
     def call(self, method: RunnerMethod[P, T], *arguments: P.args, **keywords: P.kwargs) -> list[T]:
-        shared = [ray.put(each) if _brings_data(each) else each for each in arguments]  # one copy for all ranks
-        return self._gather([actor.call.remote(method, *shared, **keywords) for actor in self._actors])
+        if method not in EXPORTS and not any(map(_has_imports, arguments)):
+            return self._gather([actor.call.remote(method, *arguments, **keywords) for actor in self._actors])
+        answers = []
+        for rank, socket in enumerate(self._sockets):
+            own = [self._share(each, rank) if _has_imports(each) else each for each in arguments]
+            answers.append(self._threads.submit(socket.ask, (method, own, keywords)))
+        self._gather([actor.call_over_socket.remote() for actor in self._actors])  # a failure ends the threads' waits
+        return [answer.result() for answer in answers]
 
     def check_health(self) -> None:
         self._gather([actor.whereabouts.remote() for actor in self._actors], PING_SECONDS)
@@ -66,6 +95,19 @@ class RankActors(Executor):
     def close(self) -> None:
         for actor in self._actors:
             ray.kill(actor)
+
+    def _connect(self) -> list[RankSocket]:
+        secret = secrets.token_bytes()
+        addresses = self._gather([actor.listen.remote(secret) for actor in self._actors])
+        sockets = [self._threads.submit(RankSocket.connect, address, secret) for address in addresses]
+        self._gather([actor.accept.remote() for actor in self._actors])
+        return [socket.result() for socket in sockets]
+
+    def _share(self, plan: Any, rank: int) -> Plan:
+        """The plan with only this rank's heads of what it imports."""
+        groups, shard = self._resolved.groups, self._resolved.shards[rank]
+        own: Plan = replace(plan, copies=[rank_share(copy, groups, shard) for copy in plan.copies])
+        return own
 
     def _gather(self, pending: list[Any], seconds: float | None = None) -> list[Any]:
         """`ray.get` raises as soon as any rank fails, though the others may be waiting for it."""
@@ -80,5 +122,5 @@ class RankActors(Executor):
             raise EngineFailure(f"A tensor-parallel rank has failed: {error}") from None
 
 
-def _brings_data(argument: object) -> bool:
+def _has_imports(argument: object) -> bool:
     return isinstance(argument, Plan) and any(copy.kind == "import" for copy in argument.copies)

@@ -16,7 +16,7 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from kvferry.cluster.config import CacheSettings
-from kvferry.cluster.kv_transfer.rpc import Reply, RpcServer
+from kvferry.cluster.kv_transfer.rpc import Reply, RpcError, RpcServer, call
 from kvferry.cluster.manager_actor import ABANDONED_SECONDS, NAMESPACE, ManagerSpec, NamedActor, end_when
 from kvferry.cluster.messages import DiscardUnits, ReadUnits
 from kvferry.cluster.tasks import spawn
@@ -25,6 +25,7 @@ from kvferry.engine.cache.pool import Name
 
 T = TypeVar("T")
 SYNC_SECONDS = 2
+SPILL_SECONDS = 60  # to read a replica's evicted units
 
 logger = logging.getLogger(__name__)
 
@@ -66,13 +67,21 @@ class TierActor:
         """A replica's sign of life."""
         self._attended = time.monotonic()
 
-    async def put(self, units: list[tuple[Name, bytes]]) -> None:
-        """Returns once the manager knows of them. With none, it waits for the tier to be ready."""
-        await self._work(self._tiers.put, units)
+    async def put(self, names: list[Name], address: str = "") -> None:
+        """Read these units from a replica, and tell the manager. With none, it waits for the tier to be ready."""
+        if names:
+            try:
+                _, units = await call(address, ReadUnits(None, []), SPILL_SECONDS)
+                await self._work(self._tiers.put, zip(names, units, strict=True))
+            except RpcError as error:
+                logger.warning("Evicted blocks didn't reach this node's tiers: %s", error)
         await self._sync()
 
     async def _units(self, units: list[Any], **_: Any) -> Reply:
-        return None, await self._work(self._tiers.get, [(group, bytes.fromhex(key)) for group, key, *_ in units])
+        found = await self._work(self._tiers.get, [(group, bytes.fromhex(key)) for group, key, *_ in units])
+        if not found:
+            spawn(self._sync())  # before the manager orders more of what has gone
+        return None, found
 
     async def _discard(self, names: list[Any]) -> Reply:
         for group, key in names:
@@ -82,6 +91,7 @@ class TierActor:
 
     async def _keep_in_touch(self) -> None:
         while True:
+            await self._work(self._tiers.check_disk)
             await self._sync()
             await asyncio.sleep(SYNC_SECONDS)
 
