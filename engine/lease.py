@@ -106,7 +106,8 @@ class Lease:
             if not self.slots.spare:
                 return False
             self.copies.append(self.slots.fork(parent, child))
-        groups, partial = [table[:] for table in parent.tables.groups], parent.computed % self.layout.block_size != 0
+        groups = [table[:] for table in parent.tables.groups]
+        partial = parent.computed < len(groups[0]) * self.layout.block_size  # the parent will write in its last block
         child.tables = BlockTables(groups, parent.tables.published, parent.tables.whole_from, shares_last=partial)
         child.computed = child.planned = parent.computed
         self._changes.append(Forked(parent.id, child.id))

@@ -24,7 +24,7 @@ from kvferry.engine.sequence import Status
 from kvferry.engine.text.detokenizer import CONTEXT_TOKENS
 
 GATHER_SECONDS = 0.05  # a message through the graph costs milliseconds of CPU, however few tokens it carries
-HANDOFF_SECONDS = 60.0  # that blocks are kept for a replica that has yet to fetch them
+HANDOFF_SECONDS = 60.0  # that a moved request's blocks are kept: two full replicas could be waiting for each other
 
 logger = logging.getLogger(__name__)
 
@@ -215,6 +215,7 @@ class ReplicaRequests:
         handoffs = self._loop.engine.hand_off(request_id)
         del self._waits[request_id]
         # Its channel stays open while its blocks wait here, which keeps a draining replica alive.
-        if held := self._scheduler.holds(request_id):
+        held = self._scheduler.holds(request_id)
+        if held and phase is not Phase.HANDED_OVER:  # which waits for as long as the decode pool's queue takes
             self._handed_off[request_id] = time.monotonic()
         self._send([Moved(request_id, phase, handoffs)], [] if held else [request_id], urgent=True)

@@ -1,10 +1,11 @@
 """The owner of every replica's block tables. The actor wraps it; `LLM` calls it directly."""
 
+import sys
 from itertools import islice
 from typing import Literal
 
 from kvferry.engine.cache.changes import Fetched, Released
-from kvferry.engine.cache.keys import KEY_TOKENS
+from kvferry.engine.cache.keys import KEY_TOKENS, STATE
 from kvferry.engine.cache.messages import Ask, Grant, Report, Wanted
 from kvferry.engine.cache.prefixes import HotPrefixes, longest_prefix
 from kvferry.engine.cache.tables import ReplicaTables
@@ -23,7 +24,7 @@ Transfers = Literal["auto", "always", "never"]
 
 FETCH_SECONDS = 0.02  # two more round trips, and the source's step in hand
 MOST_FETCHES = 4  # of one replica at once: each holds its KV in host memory
-PARTING_BYTES = 256 << 20  # of its newest cached blocks, and again of snapshots, that a leaving replica spills
+PARTING_BYTES = 256 << 20  # of its hottest cached blocks, and again of snapshots, that a leaving replica spills
 
 
 class CacheManager:
@@ -49,9 +50,9 @@ class CacheManager:
             if not self._answer(record, report, number, grant):
                 break  # none may overtake it, or a long prompt could wait for ever
         tables.slots.lease(report.wanted_slots, grant)  # after the admissions, since no sequence needs them to go on
-        if report.leaving:
-            tables.device.evict_newest(PARTING_BYTES // (tables.home.unit_bytes * tables.layout.units_per_block))
-            tables.slots.device.evict_newest(max(1, PARTING_BYTES // max(1, tables.home.state_bytes)))
+        if report.leaving and not record.has_parted:
+            record.has_parted = True
+            self._evict_hottest(tables)
         grant.spills = self._spills(tables)
         return grant
 
@@ -93,6 +94,7 @@ class CacheManager:
             found = self._worth_fetching(record, ask, cached, in_blocks, report.seconds_per_token)
         if found and tables.has_room(ask, cached):
             if len(record.transfers) < MOST_FETCHES:
+                tables.promised[ask.sequence] = tables.blocks_needed(ask, cached)
                 grant.fetches.append(order_fetch(record, ask, found))
             grant.deferred = True
         elif not tables.admit(ask, cached, grant, islice(report.asks, number + 1, None)):
@@ -131,6 +133,21 @@ class CacheManager:
         quicker = FETCH_SECONDS + size / record.bandwidth < (end - cached) * seconds_per_token
         wanted = quicker or self.transfers == "always" or ask.purpose == "warm"
         return Source(start, end, blocks, state) if wanted else None
+
+    def _evict_hottest(self, tables: ReplicaTables) -> None:
+        """The prefixes whose hits have saved the most work, and then the newest blocks."""
+        layout, home, groups = tables.layout, tables.home, range(len(tables.layout.groups))
+        # The coldest and each one's end first, which makes the beginning of the hottest the newest block.
+        keys = [key for prefix in self.hot.hottest(sys.maxsize) for key in prefix][::-1]
+        for pool, own_groups, count in (
+            (tables.device, groups, PARTING_BYTES // (home.unit_bytes * layout.units_per_block)),
+            (tables.slots.device, [STATE], max(1, PARTING_BYTES // max(1, home.state_bytes))),
+        ):
+            for name in ((group, key) for key in keys for group in own_groups):
+                if name in pool.index:
+                    pool.release(pool.retain(pool.index[name]))
+            pool.evict_newest(count)
+            pool.evicted.reverse()  # a tier that is too small keeps what came last
 
     def _spills(self, tables: ReplicaTables) -> list[Wanted]:
         """The evicted blocks and snapshots that the replica's node has a tier for, and doesn't have yet."""

@@ -28,6 +28,7 @@ class ReplicaRecord:
     tables: ReplicaTables
     answered: int = 0  # the number of its last report
     bandwidth: float = FIRST_BANDWIDTH
+    has_parted: bool = False  # it is about to stop, and has been told what to spill
     transfers: dict[int, list[Pins]] = field(default_factory=dict)  # by its fetching sequence
 
 

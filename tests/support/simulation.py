@@ -273,7 +273,7 @@ class World:
             heapq.heappop(self._agenda)[2]()
         for engine in self.draining.values():
             engine.exchange()
-        for engine in self.engines.values():
+        for name, engine in self.engines.items():
             engine.executor.interrupt = self._chance(self.faults / 4) and self.random.choice(["early", "late"])
             try:
                 events = engine.step()
@@ -282,6 +282,10 @@ class World:
                 continue
             for event in events or ():
                 self._record(event)
+            for event in events or ():  # as a prefill replica does, at a request's first token
+                is_first = event.index == event.choice == 0 and event.request_id in self.homes
+                if is_first and self.faults and self._chance(0.3):
+                    self._move(event.request_id, name, engine)
             if events is None and self.now % 10 == 0:  # a replica's heartbeat
                 engine.exchange(now=True)
             self._check_replica(engine.scheduler)
