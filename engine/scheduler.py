@@ -62,6 +62,7 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}
         self._by_request: dict[str, dict[int, Sequence]] = {}
         self._handed_off: dict[str, list[Sequence]] = {}
+        self._fetching: set[int] = set()  # each keeps a place among max_num_seqs
         self._identity = identity
         self._ids = itertools.count()
         self.lookup = LOOKUP  # for the n-gram proposers
@@ -113,6 +114,7 @@ class Scheduler:
                     sequence.followers = fresh[1:]
                     sequence.scores = None if request.params.prompt_logprobs is None else []
         if handoffs:  # streams that are under way go before new requests, in the order in which they came
+            _choose_leader(self.sequences(request.id))
             self.waiting = dict(sorted(self.waiting.items(), key=lambda item: not _is_under_way(item[1])))
 
     def prefetch(self, keys: list[bytes]) -> None:
@@ -138,7 +140,9 @@ class Scheduler:
         if sequence and sequence.fetch is order:
             sequence.status, sequence.fetch, sequence.received = Status.FETCHED, None, received
             self.lease.fetched(sequence, bytes_per_second)
-            self.waiting = {sequence.id: sequence} | self.waiting  # others may be waiting for its prefix
+            self._fetching.discard(sequence.id)
+            # It follows only those fetched before it: it holds host memory, and others may be waiting for its prefix.
+            self.waiting = dict(sorted(self.waiting.items(), key=lambda item: item[1].status is not Status.FETCHED))
 
     def hand_off(self, request_id: str) -> dict[int, Handoff]:
         """End a request here. Returns where each choice's KV can be fetched. `abort` lets go of that."""
@@ -172,8 +176,9 @@ class Scheduler:
         return events
 
     def report(self, now: bool = False) -> Report | None:
-        room = max(0, self.max_num_seqs - len(self.running))
-        ready = (sequence for sequence in self.waiting.values() if sequence.status is not Status.FETCHING)
+        room = max(0, self.max_num_seqs - len(self.running) - len(self._fetching))
+        waiting = self.waiting
+        ready = (each for each in waiting.values() if each.status is not Status.FETCHING and each.leader not in waiting)
         if self.adapters and (slotless := self.adapters.waiting):
             ready = (sequence for sequence in ready if sequence.request.id not in slotless)
         first = heapq.nsmallest(room, ready, _priority) if self._has_priorities else list(itertools.islice(ready, room))
@@ -183,6 +188,7 @@ class Scheduler:
         """None means that no answer will come. Returns whether the grant's fetches and spills are to be done."""
         if grant is None:
             self.lease.lose_touch()
+            self._fetching.clear()
             for sequence in self.waiting.values():  # their sources are no longer pinned
                 if sequence.status is not Status.WAITING:
                     sequence.status, sequence.fetch, sequence.received = Status.FETCHED, None, None
@@ -191,6 +197,7 @@ class Scheduler:
         for fetch in grant.fetches:
             if fetcher := self.waiting.get(fetch.sequence):
                 fetcher.status, fetcher.fetch, fetcher.handoff = Status.FETCHING, fetch, None
+                self._fetching.add(fetcher.id)
         for admission in grant.admissions:
             if admission.sequence not in self.waiting:
                 continue  # aborted meanwhile: its release is on the way
@@ -203,6 +210,9 @@ class Scheduler:
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = min(admission.computed, len(sequence.request.prompt))
                 self.counters.cached_tokens += sequence.cached_tokens
+        for admission in grant.admissions:  # only now, since each has taken its slots from the spare ones
+            if admission.sequence in self.running:
+                self._share_prompt(self.running[admission.sequence])
         return True
 
     def plan(self, copies_only: bool = False, after: Step | None = None) -> Step | None:
@@ -405,6 +415,17 @@ class Scheduler:
                 self.waiting = {child.id: child} | self.waiting
         return children
 
+    def _share_prompt(self, leader: Sequence) -> None:
+        """Start the siblings of a sequence that has just been admitted. One that can't fork fetches its own KV."""
+        siblings, leader.siblings = leader.siblings, []
+        for sibling in siblings:
+            sibling.leader = None
+            is_alike = sibling.id in self.waiting and leader.computed == len(leader.request.prompt)
+            if is_alike and self.lease.fork(leader, sibling):
+                self.running[sibling.id] = self.waiting.pop(sibling.id)
+                sibling.status, sibling.handoff = Status.ADMITTED, None
+                sibling.cached_tokens, sibling.adapter_slot = leader.cached_tokens, leader.adapter_slot
+
     def _append(self, sequence: Sequence, samples: list[Sample], scores: list[TokenLogprobs] | None) -> TokenEvent:
         event = TokenEvent(sequence.request.id, sequence.choice, sequence.generated, [], prompt_logprobs=scores)
         event.cached_tokens = sequence.cached_tokens or 0
@@ -450,6 +471,7 @@ class Scheduler:
         self.decodes.leave(sequence)
         self.running.pop(sequence.id, None)
         self.waiting.pop(sequence.id, None)
+        self._fetching.discard(sequence.id)
         if release:
             self.lease.release(sequence)
         sequence.status, sequence.version = Status.FINISHED, sequence.version + 1
@@ -483,6 +505,13 @@ def _reads_its_tokens(sequence: Sequence) -> bool:
 
 def _priority(sequence: Sequence) -> int:
     return sequence.request.priority
+
+
+def _choose_leader(sequences: list[Sequence]) -> None:
+    alike = [each for each in sequences if each.handoff and each.generated == 1]
+    for sibling in alike[1:]:
+        alike[0].siblings.append(sibling)
+        sibling.leader = alike[0].id
 
 
 def _is_under_way(sequence: Sequence) -> bool:

@@ -70,6 +70,9 @@ class Sequence:
     handoff: Handoff | None = None
     fetch: Fetch | None = None
     received: ReceivedKV | None = None
+    # Handed-over choices whose KV is only the prompt: the first fetches it, and its siblings fork from that.
+    siblings: list["Sequence"] = field(default_factory=list)
+    leader: int | None = None
 
     followers: list[int] = field(default_factory=list)  # choices that fork off once the prompt is computed
     scores: list[TokenLogprobs] | None = None  # of the prompt so far, while it is being scored

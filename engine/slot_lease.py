@@ -26,7 +26,7 @@ class SlotLease:
 
     def needed(self, sequences: list[Sequence]) -> int:
         """How many spare slots these could use. Half of what they don't need to run is left to published snapshots."""
-        forks = sum(len(sequence.followers) for sequence in sequences)
+        forks = sum(len(sequence.followers) + len(sequence.siblings) for sequence in sequences)
         forks = max(0, min(forks, self._layout.most_running - len(sequences)))
         rolling = sum(sequence.state.rolling is not None for sequence in sequences)
         replies = sum(1 + len(each.followers) for each in sequences if each.keys and each.max_tokens > 1)

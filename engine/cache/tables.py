@@ -51,6 +51,7 @@ class ReplicaTables:
         self.pins: dict[int, list[tuple[BlockPool, int]]] = {}  # by the grant whose copies use them
         self.exporting = 0  # fetches by other replicas that pin blocks here
         self.handed_off: set[int] = set()  # sequences whose tables are kept for another replica to fetch
+        self.promised: dict[int, int] = {}  # blocks that each fetching sequence will need, with one slot
         self._coming: dict[int, set[bytes]] = {}  # keys that each sequence has yet to fill
         held = (block for tables in self.tables.values() for block in _blocks(tables))
         self.device.restore(dict(Counter([*held, *self.leased])))
@@ -103,7 +104,7 @@ class ReplicaTables:
         ahead = (cached + max(WORTH_WAITING_FOR, self.layout.block_size)) // KEY_TOKENS - 1
         if ahead >= len(ask.keys) or ask.received or ask.sequence in self.swapped:
             return False
-        if self.has_state:  # the blocks are of no use without a snapshot
+        if self.has_state and not ask.handoff:  # the blocks are of no use without a snapshot
             return self.slots.is_coming(ask.keys[ahead:])
         return any(ask.keys[ahead] in keys for keys in self._coming.values())
 
@@ -113,10 +114,13 @@ class ReplicaTables:
         self._coming[sequence] = set(keys[:whole])
 
     def has_room(self, ask: Ask, cached: int) -> bool:
-        if self.has_state and not self.slots.device.available:
+        if self.has_state and self.slots.device.available <= len(self.promised):
             return False
+        return self.blocks_needed(ask, cached) <= self.device.available - sum(self.promised.values())
+
+    def blocks_needed(self, ask: Ask, cached: int) -> int:
         places, found = self._find(ask, cached)
-        return len(places) - sum(block in self.device.references for block in found.values()) <= self.device.available
+        return len(places) - sum(block in self.device.references for block in found.values())
 
     def admit(self, ask: Ask, cached: int, grant: Grant, behind: Iterable[Ask] = ()) -> bool:
         """Give the sequence its tables: from the prefix cache, swap or what it has fetched. False without room.
@@ -216,6 +220,7 @@ class ReplicaTables:
             case Snapshotted(sequence, slot, key):
                 self.slots.publish(sequence, slot, key)
             case Fetched(sequence, _):
+                self.promised.pop(sequence, None)
                 self.slots.coming.pop(sequence, None)
                 self._coming.pop(sequence, None)
             case Advanced(sequence, computed):
@@ -242,6 +247,7 @@ class ReplicaTables:
 
     def release(self, sequence: int) -> None:
         self._coming.pop(sequence, None)
+        self.promised.pop(sequence, None)
         self.handed_off.discard(sequence)
         self.slots.release(sequence)
         # The end first: a prefix is useless once its beginning is evicted.

@@ -11,9 +11,20 @@ from numpy.typing import NDArray
 from kvferry.engine.cache.keys import STATE
 from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.cache.messages import Copy
+from kvferry.engine.cache.spec import LayerGroups
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.models.shard import Shard
 from kvferry.kernels.contract import SWAP_BYTES_AT_ONCE, Backend
+
+
+def rank_share(copy: Copy, groups: LayerGroups, shard: Shard) -> Copy:
+    """An import with only the heads that this rank holds. Its `source` is the first head that it has."""
+    if copy.kind != "import":
+        return copy
+    heads = groups.state.heads if groups.state and copy.group == STATE else groups.specs[copy.group].kv_heads
+    held = shard.kv_heads(heads).held
+    first = held.start - copy.source
+    return copy._replace(source=held.start, data=copy.data[..., first : first + len(held), :])
 
 
 class RankStores:
@@ -45,33 +56,27 @@ class RankStores:
         return self.states.export_slots([slot]).numpy()[0, :, self._exported_heads(self._groups.state.heads)]
 
     def _move_blocks(self, copies: Sequence[Copy]) -> None:
-        (kind, *_), sources, targets, data, (group, *_) = map(list, zip(*copies, strict=True))
+        (kind, *_), sources, targets, _, (group, *_) = map(list, zip(*copies, strict=True))
         store, swap = self.kv[self._store_of[group]], self._swaps[self._store_of[group]]
         if kind == "swap_out":
             return swap.swap_out(sources, targets)
         if kind == "swap_in":
             return swap.swap_in(sources, targets)
-        heads = self._held_heads(self._groups.specs[group].kv_heads) if kind == "import" else slice(0)
         most = max(1, SWAP_BYTES_AT_ONCE // store.shape.block_bytes)
         for part in (slice(start, start + most) for start in range(0, len(targets), most)):
             if kind == "copy":
                 store.copy(sources[part], targets[part])
             else:
-                own = np.stack([block[..., heads, :] for block in data[part]])
+                own = np.stack([rank_share(copy, self._groups, self._shard).data for copy in copies[part]])
                 store.import_blocks(targets[part], torch.from_numpy(own).view(store.shape.dtype))
 
     def _move_state(self, copy: Copy) -> None:
         assert self.states and self._state_swap and self._groups.state
         if copy.kind == "import":
-            own = copy.data[None, :, self._held_heads(self._groups.state.heads)]
-            # Data that came through Ray is read-only, which torch warns of.
-            return self.states.import_slots([copy.target], torch.from_numpy(np.require(own, requirements="W")))
+            own = rank_share(copy, self._groups, self._shard).data[None]
+            return self.states.import_slots([copy.target], torch.from_numpy(own))
         moves = {"copy": self.states.copy, "swap_out": self._state_swap.swap_out, "swap_in": self._state_swap.swap_in}
         moves[copy.kind]([copy.source], [copy.target])
-
-    def _held_heads(self, total: int) -> slice:
-        held = self._shard.kv_heads(total).held
-        return slice(held.start, held.stop)
 
     def _exported_heads(self, total: int) -> slice:
         """Of those that it holds. When several ranks hold the same head, the first exports it."""
