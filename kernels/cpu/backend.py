@@ -1,5 +1,6 @@
 """The kernel contract on the CPU fast path. Activations are float32 whatever the weights are."""
 
+import itertools
 from array import array
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from kvferry.kernels.contract import (
     KVStore,
     Matrix,
     MatrixStack,
+    PackedShape,
     Placement,
     QuantizingBackend,
     StateStore,
@@ -23,12 +25,15 @@ from kvferry.kernels.cpu import attention, delta_net, draw, exchange, rowwise
 from kvferry.kernels.cpu.launcher import Launcher
 from kvferry.kernels.cpu.products import embedding, launch
 from kvferry.kernels.cpu.products.adapters import CpuAdapters
-from kvferry.kernels.cpu.products.integer_matrix import Coding, IntegerMatrix
+from kvferry.kernels.cpu.products.coding import Coding
 from kvferry.kernels.cpu.products.matrix import Arena, CpuMatrix, FloatMatrix
+from kvferry.kernels.cpu.products.packed import PackedMatrix
+from kvferry.kernels.cpu.products.scaled_matrix import IntegerMatrix
 from kvferry.kernels.cpu.program import ALL_ROWS, ROWS_PER_ITEM, Argument, address
 from kvferry.kernels.cpu.store import CpuStore
 from kvferry.kernels.cpu.target import Target, host
 from kvferry.kernels.operands import Activation, AttentionLayer, Batch, DeltaLayer, Draw, KVShape, Norm, Routing
+from kvferry.kernels.packing import Packing, Use
 
 
 class CpuAttention(AttentionKernel):
@@ -70,6 +75,12 @@ class CpuBackend(QuantizingBackend):
     def new_quantized_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool, bits: int) -> Matrix:
         target = self._launcher.target
         return IntegerMatrix(outputs, inputs, dtype, gated, target.lanes, Coding.of(target, bits), self._arena)
+
+    def keeps_packed(self, packing: Packing, dtype: torch.dtype, use: Use) -> bool:
+        return use != "embed"
+
+    def new_packed_matrix(self, shape: PackedShape) -> Matrix:
+        return PackedMatrix(shape, self._launcher.target, self._arena)
 
     def new_store(self, shape: KVShape, num_blocks: int) -> KVStore:
         return CpuStore(shape, num_blocks)
@@ -159,6 +170,15 @@ class CpuBackend(QuantizingBackend):
         arguments = rowwise.MultiplyArguments[Argument](_checked(x), y, width, by, add_to is not None)
         header = self._launcher.by_rows(rowwise.multiply, *variant, per_item=ROWS_PER_ITEM)
         self._launcher.launch(header, arguments, rows)
+        return y
+
+    def concatenate(self, parts: Sequence[Tensor]) -> Tensor:
+        *starts, width = itertools.accumulate((_checked(part).shape[1] for part in parts), initial=0)
+        y = self._launcher.output(len(parts[0]), width)
+        for part, first in zip(parts, starts, strict=True):
+            arguments = rowwise.CopyArguments[Argument](part, y, part.shape[1], width, first)
+            header = self._launcher.by_rows(rowwise.copy_columns, per_item=ROWS_PER_ITEM)
+            self._launcher.launch(header, arguments, len(y))
         return y
 
     def rotate_and_cache(self, qkv: Tensor, store: KVStore, layer: AttentionLayer, batch: Batch) -> Tensor:

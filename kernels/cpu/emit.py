@@ -93,17 +93,21 @@ class Value:
     def lane(self, index: int) -> Value:
         return Value(self.code, self.code.builder.extract_element(self.ir, I32(index)))
 
+    def half(self, which: int) -> Value:
+        """The low or the high lanes."""
+        count = self.ir.type.count // 2
+        chosen = self.code.constants(range(which * count, (which + 1) * count), I32)
+        return Value(self.code, self.code.builder.shuffle_vector(self.ir, self.ir, chosen.ir))
+
     def any_above(self, limit: Operand) -> Value:
         lanes = self.code.builder.bitcast((self > limit).ir, ir.IntType(self.ir.type.count))
         return Value(self.code, lanes).differs(0)
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine the lanes pairwise, in a fixed order."""
-        code, value, count = self.code, self, self.ir.type.count
-        while count > 1:
-            count //= 2
-            halves = (ir.VectorType(I32, count)(list(range(start, start + count))) for start in (0, count))
-            value = combine(*(Value(code, code.builder.shuffle_vector(value.ir, value.ir, half)) for half in halves))
+        value = self
+        while value.ir.type.count > 1:
+            value = combine(value.half(0), value.half(1))
         return value.lane(0)
 
 
@@ -210,10 +214,12 @@ class Code:
         lanes = max((value.ir.type.count for value in known if value.is_vector), default=0)
         return [self.spread(value, lanes) for value in values] if lanes else values
 
+    def constants(self, numbers: Sequence[int], element: Type) -> Value:
+        return Value(self, ir.VectorType(element, len(numbers))(list(numbers)))
+
     def lane_numbers(self, first: Value | int = 0) -> Value:
         """first, first + 1, ... as 32-bit integers."""
-        numbers = Value(self, ir.VectorType(I32, self.lanes)(list(range(self.lanes))))
-        return numbers + self.value(first).trunc(I32)
+        return self.constants(range(self.lanes), I32) + self.value(first).trunc(I32)
 
     def select(self, condition: Value, then: Operand, otherwise: Operand) -> Value:
         options = self.matched(then, otherwise)

@@ -110,6 +110,16 @@ def widen(stored: Value, dtype: torch.dtype) -> Value:
     return (((bits & 0x8000) << 16) | ((bits & 0x7FFF) << 13)).bitcast(F32) * 2.0**112
 
 
+def widen_subnormal(stored: Value) -> Value:
+    """`widen` for float16 that are often subnormal. It multiplies no subnormal float32, which is very slow."""
+    if stored.code.target.converts_float16:
+        return widen(stored, torch.float16)
+    bits = stored.zext(I32)
+    as_normal = (((bits & 0x7FFF) << 13) + (112 << 23)).bitcast(F32)
+    size = stored.code.min(as_normal, as_normal * 2.0 - 2.0**-14)
+    return (((bits & 0x8000) << 16) | size.bitcast(I32)).bitcast(F32)
+
+
 def narrow(x: Value, dtype: torch.dtype) -> Value:
     """Round to the nearest, ties to even. float16 saturates."""
     code = x.code

@@ -1,4 +1,4 @@
-"""The small operations: norm, the elementwise product, and the fused head norm, rotation and cache write."""
+"""The small operations: norm, copy, the elementwise product, and the fused head norm, rotation and cache write."""
 
 from typing import Any, Generic, Literal, NamedTuple
 
@@ -28,6 +28,14 @@ class MultiplyArguments(NamedTuple, Generic[T]):
     width: T
     by: T
     accumulate: T
+
+
+class CopyArguments(NamedTuple, Generic[T]):
+    x: T
+    y: T
+    width: T
+    y_width: T
+    first: T  # of the columns of y
 
 
 class RotateArguments(NamedTuple, Generic[T]):
@@ -63,6 +71,16 @@ def norm(module: Any, target: Target) -> None:
             with code.when(given.accumulate.differs(0)):
                 result.value += (y + at).load(mask)
             (y + at).store(result.value, mask)
+    code.finish()
+
+
+def copy_columns(module: Any, target: Target) -> None:
+    code = OperationCode(module, target)
+    given = code.read(CopyArguments[Value])
+    for row in item_rows(code):
+        x, y = given.x.as_pointer(F32) + row * given.width, given.y.as_pointer(F32) + row * given.y_width + given.first
+        for at, mask in code.vectors(given.width):
+            (y + at).store((x + at).load(mask), mask)
     code.finish()
 
 

@@ -8,9 +8,10 @@ from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, QUANTIZING
 from kvferry.kernels.cpu import attention, draw, exchange, jit, pool, rowwise
 from kvferry.kernels.cpu.backend import CpuBackend
 from kvferry.kernels.cpu.products import embedding
+from kvferry.kernels.cpu.products.coding import Coding
 from kvferry.kernels.cpu.products.float_product import float_product
-from kvferry.kernels.cpu.products.integer_matrix import Coding
-from kvferry.kernels.cpu.products.integer_product import integer_product, round_inputs
+from kvferry.kernels.cpu.products.scaled_inputs import round_inputs
+from kvferry.kernels.cpu.products.scaled_product import scaled_product
 from kvferry.kernels.cpu.store import CpuStore
 from kvferry.kernels.cpu.target import host
 from kvferry.kernels.reference.backend import ReferenceBackend
@@ -174,7 +175,7 @@ def test_the_products_inner_loops_keep_their_sums_in_registers(name):
     ],
 )
 def test_the_integer_products_inner_loops_keep_their_sums_in_registers(name, bits, instruction):
-    loops, lines = spills(integer_product, TARGETS[name], Coding.of(TARGETS[name], bits), instruction)
+    loops, lines = spills(scaled_product, TARGETS[name], Coding.of(TARGETS[name], bits), instruction)
     assert loops >= 5 and lines == []
 
 
@@ -187,5 +188,5 @@ def test_the_integer_products_inner_loops_keep_their_sums_in_registers(name, bit
 def test_quantized_products_compile_to_the_dot_products_of_other_processors(name, instruction, bits):
     target, coding = TARGETS[name], Coding.of(TARGETS[name], bits)
     emit = jit.target_machine(target).emit_assembly
-    assert re.search(instruction, emit(jit.optimized(integer_product, target, coding, None, False)))
+    assert re.search(instruction, emit(jit.optimized(scaled_product, target, coding, None, False)))
     assert all(emit(jit.optimized(kernel, target, coding)) for kernel in (round_inputs, embedding.embed))

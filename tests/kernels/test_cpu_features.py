@@ -13,9 +13,10 @@ from kvferry.kernels.conformance import ALL_CHECKS, FEATURE_CHECKS, Case, Trial
 from kvferry.kernels.cpu import attention, delta_net, jit, rowwise
 from kvferry.kernels.cpu.backend import CpuBackend
 from kvferry.kernels.cpu.products import experts
+from kvferry.kernels.cpu.products.coding import Coding
 from kvferry.kernels.cpu.products.float_product import float_product
-from kvferry.kernels.cpu.products.integer_matrix import Coding
-from kvferry.kernels.cpu.products.integer_product import integer_product, round_inputs
+from kvferry.kernels.cpu.products.scaled_inputs import round_inputs
+from kvferry.kernels.cpu.products.scaled_product import scaled_product
 from kvferry.kernels.cpu.target import host
 from kvferry.kernels.operands import Batch, Clamp, DeltaLayer, Norm, Routing, StateShape
 from kvferry.kernels.registry import FEATURES, Needs
@@ -79,7 +80,7 @@ def test_compiles_to_whole_vectors_for_arm():
         (experts.weighted_sum,),
     ):
         assert re.search(r"fmla\s+v\d+\.4s", assembly(kernel, *variant))
-    assert "sdot" in assembly(integer_product, Coding.of(target, 4), "silu", True, True)
+    assert "sdot" in assembly(scaled_product, Coding.of(target, 4), "silu", True, True)
     assert assembly(round_inputs, Coding.of(target, 4), 8) and assembly(experts.group, 128, 8)
     assert assembly(experts.scatter) and assembly(rowwise.rotate_and_cache, 256, torch.bfloat16)
 

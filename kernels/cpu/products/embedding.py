@@ -6,9 +6,10 @@ import torch
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import F32, I16, I32, Value
-from kvferry.kernels.cpu.products.integer_matrix import HALVES, Coding
-from kvferry.kernels.cpu.products.integer_product import WeightArguments
+from kvferry.kernels.cpu.products.coding import Coding
 from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM, panel_start
+from kvferry.kernels.cpu.products.scaled_matrix import HALVES
+from kvferry.kernels.cpu.products.scaled_product import WeightArguments
 from kvferry.kernels.cpu.program import OperationCode, T, item_rows
 from kvferry.kernels.cpu.store import Reader
 from kvferry.kernels.cpu.target import Target
