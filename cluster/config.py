@@ -7,7 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from kvferry.engine.cache.manager import Transfers
 from kvferry.engine.errors import suggestion
 from kvferry.engine.request import Pooling
-from kvferry.engine.settings import EngineSettings, Settings
+from kvferry.engine.settings import EngineSettings, Settings, read_object
 from kvferry.engine.sizes import Size
 from kvferry.engine.text.tools import FormatName, ReasoningName
 
@@ -15,7 +15,8 @@ Role = Literal["both", "prefill", "decode"]
 LogForm = Literal["text", "json", "none"]
 STAGES: tuple[Role, ...] = ("prefill", "decode")
 # A stream must be able to move to any pool.
-SAME_IN_EVERY_POOL = ("revision", "max_model_len", "generation_config", "hf_overrides", "tokenizer")
+SAME_IN_EVERY_POOL: tuple[str, ...] = ("revision", "max_model_len", "generation_config", "hf_overrides", "tokenizer")
+SAME_IN_EVERY_POOL += ("enable_lora", "max_lora_rank")
 # vLLM's names of parsers, where they differ from those of our formats.
 PARSER_NAMES = {
     "tool_call_format": {
@@ -31,6 +32,17 @@ PARSER_NAMES = {
     },
 }
 CACHE_SIZES = {"kv_cache_size", "num_kv_blocks"}  # either way of sizing replaces the other
+LONGEST_ADAPTER_NAME = 256
+AdapterName = Annotated[str, Field(min_length=1, max_length=LONGEST_ADAPTER_NAME)]
+
+
+class LoraModule(Settings):
+    name: AdapterName
+    """What requests give as their `model`."""
+    path: str = Field(min_length=1)
+    """A PEFT folder or a Hugging Face name."""
+    base_model_name: str | None = None
+    """Accepted, and without effect."""
 
 
 class PoolSettings(Settings):
@@ -148,6 +160,10 @@ class AppSettings(Settings):
     """How the model marks its thinking. `auto` goes by its chat template, and `none` leaves it in the content."""
     pooling: Literal["auto"] | Pooling = "auto"
     """An embedding is the `mean` of a text's last hidden states, or the `last`. `auto` goes by the model's files."""
+    lora_modules: list[LoraModule] = Field(default_factory=list)
+    """The LoRA adapters that requests can choose."""
+    allow_runtime_lora_updating: bool = False
+    """Let clients load and unload adapters."""
     engine: EngineSettings = EngineSettings()
     pools: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$")], PoolSettings]
     """Default: one pool, `main`, with one replica."""
@@ -175,6 +191,15 @@ class AppSettings(Settings):
     def _know_parser_names(cls, given: Any, info: ValidationInfo) -> Any:
         return PARSER_NAMES[str(info.field_name)].get(str(given), given)
 
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _read_lora_modules(cls, given: Any) -> Any:
+        if isinstance(given, dict):  # names and their paths, or one adapter without the list
+            is_one = {"name", "path"} <= given.keys()
+            return [given] if is_one else [{"name": name, "path": path} for name, path in given.items()]
+        given = [given] if isinstance(given, str) else given or []
+        return [_lora_module(each) for each in given] if isinstance(given, list) else given
+
     @model_validator(mode="before")
     @classmethod
     def _fold_engine_settings_into_pools(cls, given: Any) -> Any:
@@ -185,6 +210,8 @@ class AppSettings(Settings):
             EngineSettings.parse(shared)
         except ValueError as error:  # once, not for every pool
             raise ValueError(f"engine: {error}") from None
+        if given.get("lora_modules") or given.get("allow_runtime_lora_updating"):
+            shared = {"enable_lora": True} | shared
         return given | {"pools": {name: _fold(name, pool, shared) for name, pool in pools.items()}}
 
     @model_validator(mode="after")
@@ -193,6 +220,28 @@ class AppSettings(Settings):
             if not any(pool.does(stage) and not pool.overflow for pool in self.pools.values()):
                 raise ValueError(f"No pool does the {stage} without being overflow. Give one the role {stage} or both")
         return self
+
+    @model_validator(mode="after")
+    def _check_adapters(self) -> Self:
+        is_enabled = all(pool.engine.enable_lora for pool in self.pools.values())
+        if not is_enabled and (self.lora_modules or self.allow_runtime_lora_updating):
+            raise ValueError("enable_lora is false, so there can be no adapters. Remove it, or the adapters' settings")
+        taken = {*self.names, self.model}
+        for module in self.lora_modules:
+            if module.name in taken:
+                raise ValueError(f"lora_modules: The name '{module.name}' is taken. Give each adapter its own")
+            taken.add(module.name)
+        return self
+
+
+def _lora_module(given: Any) -> Any:
+    """A flag gives NAME=PATH, or JSON."""
+    if not isinstance(given, str) or given.lstrip().startswith("{"):
+        return read_object(given)
+    name, equals, path = given.partition("=")
+    if not equals:
+        raise ValueError(f"'{given}' doesn't say both an adapter's name and its path. Write NAME=PATH")
+    return {"name": name.strip(), "path": path.strip()}
 
 
 def _fold(name: str, pool: Any, shared: dict[str, Any]) -> Any:

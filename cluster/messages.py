@@ -1,6 +1,7 @@
 """What the ingress and the engine replicas say to each other."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -88,6 +89,7 @@ class ReplicaStatus:
     address: str  # of its RPC server. It holds a secret: keep it from clients
     running: int
     waiting: int
+    adapters: Sequence[str] = field(default=(), kw_only=True)  # the digests of the LoRA adapters that it has read
     max_num_seqs: int
     retiring: bool
     failure: str | None

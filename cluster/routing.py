@@ -9,6 +9,7 @@ from kvferry.cluster.config import PoolSettings, Role
 # copied to the next replica and doesn't pile onto one. A system prompt that all have doesn't use up the limit.
 TOKENS_PER_REQUEST = 128
 MOST_AFFINITY = 3.5
+ADAPTER_TOKENS = 320  # what a replica that has a request's LoRA adapter counts as having cached
 
 
 class Candidate(NamedTuple):

@@ -61,6 +61,12 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     serve.add_argument("--api-key", metavar="KEY", help=f"require this key; {VARIABLE} keeps it out of process lists")
     serve.add_argument("--served-model-name", nargs="+", metavar="NAME", help="in the API; replies give the first")
     serve.add_argument("--data-parallel-size", "-dp", type=int, metavar="N", help="a fixed number of replicas")
+    serve.add_argument(
+        "--allow-runtime-lora-updating",
+        action="store_true",
+        default=os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "").strip().lower() in ("1", "true") or None,
+        help="let clients load and unload adapters",
+    )
     serve.add_argument("--min-replicas", type=int, metavar="N", help="of each pool")
     serve.add_argument("--max-replicas", type=int, metavar="N", help="of each pool")
     commands["plan"].add_argument("--gpu-memory", type=_size, metavar="SIZE", help="of each GPU, such as 80GiB")

@@ -50,6 +50,7 @@ class Sampling(TypedDict, total=False):
     grammar: str
     prompt_logprobs: int
     bad_words: Sequence[str]
+    model: str  # a LoRA adapter's name
     cache_salt: str
     priority: int
     truncate_prompt_tokens: int
@@ -181,7 +182,9 @@ def _generation(prompt: Prompt, sampling: Sampling) -> pb.GenerateRequest:
         if "conversation" not in fields:
             raise ValueError(f"{min(for_messages)} needs messages as the prompt.")
         fields["conversation"] |= for_messages
-    fields |= {key: given.pop(key) for key in given.keys() & {"cache_salt", "priority", "truncate_prompt_tokens"}}
+    fields |= {
+        key: given.pop(key) for key in given.keys() & {"model", "cache_salt", "priority", "truncate_prompt_tokens"}
+    }
     return pb.GenerateRequest(**fields, sampling=pb.Sampling(**given))
 
 

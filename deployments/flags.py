@@ -13,7 +13,7 @@ from kvferry.engine.errors import ConfigError
 from kvferry.engine.settings import EngineSettings
 
 SHORT = {"tensor_parallel_size": "-tp", "quantization": "-q"}
-APPLICATION_KEYS = ("pooling", "tool_call_format", "reasoning_format")
+APPLICATION_KEYS = ("pooling", "tool_call_format", "reasoning_format", "lora_modules", "allow_runtime_lora_updating")
 TELEMETRY_KEYS = ("request_log", "otlp_traces_endpoint")
 # These ask for what kvferry always does.
 ALWAYS_ON = {
@@ -39,6 +39,7 @@ def add_application_flags(parser: argparse.ArgumentParser) -> None:
     for part in ("tool-call", "reasoning"):
         purpose = "default: the one that the chat template shows"
         parser.add_argument(f"--{part}-format", f"--{part}-parser", metavar="NAME", help=purpose)
+    parser.add_argument("--lora-modules", nargs="+", action="extend", metavar="NAME=PATH", help="adapters to serve")
     parser.add_argument("--scheduling-policy", choices=["fcfs", "priority"], help="a request's priority always counts")
     for flag, purpose in ALWAYS_ON.items():
         parser.add_argument(flag, action="store_true", help=purpose)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
@@ -21,6 +21,7 @@ from kvferry.cluster.messages import Retire
 from kvferry.cluster.response_store import ResponseStoreClient
 from kvferry.cluster.tasks import spawn
 from kvferry.deployments.access import ApiKey
+from kvferry.deployments.adapters import AdapterDirectory
 from kvferry.deployments.dispatch.dispatcher import Dispatcher, Events
 from kvferry.deployments.dispatch.router import Router
 from kvferry.deployments.offloading import offloaded
@@ -62,11 +63,13 @@ class Gateway:
         self.recorder = Recorder(self._settings.request_log, self._settings.otlp_traces_endpoint)
         application = serve.get_replica_context().app_name
         self.response_store = ResponseStoreClient(application, limits.response_store_size, limits.response_store_s)
+        self.adapters = AdapterDirectory(spec.model, f"{application}/{min(spec.identities).hex()}")
         self._manager_pid: int | None = None
         self.key.warn_if_exposed()
 
     async def generate(self, request: InferenceRequest) -> tuple[Reply, Events]:
         """Start a request. Pass each event to `Reply.read`. Closing the events aborts what is unfinished."""
+        request = replace(request, adapter=await self.adapters.find(request.model))
         if request.is_constrained:  # measuring a large schema takes a while
             await asyncio.to_thread(self._processor.check, request)
         else:
@@ -84,18 +87,18 @@ class Gateway:
 
     async def resume(self, requests: Sequence[Request]) -> Events:
         """Go on with requests whose `choices` hold their tokens so far. They were admitted once, so none gets a 429."""
-        current_record().model = self.model.name
+        current_record().model = next((each.adapter.name for each in requests if each.adapter), self.model.name)
         return await self.dispatcher.start(self.dispatcher.admit(len(requests), force=True), requests)
 
     async def tokenize(self, model: str | None, prompt: Prompt, add_special_tokens: bool) -> list[int]:
-        self.model.check_name(model)
+        await self.adapters.find(model)
         request = InferenceRequest([prompt], add_special_tokens=add_special_tokens, only_tokenize=True)
         self._processor.check_conversation(request)
         with self.dispatcher.admit(1):
             return (await self._encode(request)).prompts[0]
 
     async def detokenize(self, model: str | None, tokens: Sequence[int]) -> str:
-        self.model.check_name(model)
+        await self.adapters.find(model)
         if len(tokens) > self.model.limits.max_model_len:
             raise self.model.limits.too_long(len(tokens), 0)
         self.model.limits.check_ids(tokens, "tokens")

@@ -15,11 +15,12 @@ from kvferry.deployments.offloading import SWITCH_SECONDS
 from kvferry.deployments.protocols.anthropic import routes as anthropic
 from kvferry.deployments.protocols.grpc.methods import GrpcMethods
 from kvferry.deployments.protocols.http import create_app
+from kvferry.deployments.protocols.openai import models
 from kvferry.deployments.protocols.openai import routes as openai
 from kvferry.deployments.protocols.responses import routes as responses
 from kvferry.deployments.telemetry.totals import Totals
 
-ROUTES = (openai.add_routes, responses.add_routes, anthropic.add_routes, monitoring.add_routes)
+ROUTES = (openai.add_routes, models.add_routes, responses.add_routes, anthropic.add_routes, monitoring.add_routes)
 
 
 @serve.ingress()

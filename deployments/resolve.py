@@ -13,6 +13,8 @@ from kvferry.engine.execution.sizing import size_cache
 from kvferry.engine.loading.embedding import read_embedding_config
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.loading.source import ModelSource
+from kvferry.engine.lora.peft import check_adapter
+from kvferry.engine.lora.targets import base_modules
 from kvferry.engine.settings import AUTO_RANKS
 from kvferry.engine.text.tokenizer import Tokenizer
 from kvferry.engine.text.tools import FormatName, ReasoningName, format_of, markers_of, reasoning_of
@@ -29,10 +31,13 @@ def anchored(settings: AppSettings) -> AppSettings:
     def absolute(path: str) -> str:
         return str(Path(path).expanduser().absolute())
 
-    model = absolute(settings.model) if ModelSource(settings.model).is_folder else settings.model
+    def settled(name: str) -> str:
+        return absolute(name) if ModelSource(name).is_folder else name
+
     folder = settings.cache.disk_dir
     cache = settings.cache.model_copy(update={"disk_dir": folder and absolute(folder)})
-    return settings.model_copy(update={"model": model, "cache": cache})
+    adapters = [each.model_copy(update={"path": settled(each.path)}) for each in settings.lora_modules]
+    return settings.model_copy(update={"model": settled(settings.model), "cache": cache, "lora_modules": adapters})
 
 
 def with_ranks(settings: AppSettings, platforms: Mapping[str, Platform]) -> AppSettings:
@@ -56,7 +61,12 @@ def describe_model(settings: AppSettings, resolved: ResolvedConfig, tokenizer: T
     texts = markers_of(tool_format, reasoning_format)
     markers = {token: text for token, text in tokenizer.special_tokens.items() if any(text in each for each in texts)}
     source, size = resolved.tokenizer_source, spec.output_size
-    return ServedModel(settings, source, limits, size, embedding, tool_format, reasoning_format, markers)
+    model = ServedModel(settings, source, limits, size, embedding, tool_format, reasoning_format, markers)
+    if not resolved.settings.enable_lora:
+        return model
+    base = base_modules(settings.model, spec, resolved.settings)
+    adapters = {each.name: check_adapter(each.name, each.path, base, keep_copy=True) for each in settings.lora_modules}
+    return replace(model, base_modules=base, adapters=adapters)
 
 
 def choose_formats(settings: AppSettings, template: str) -> tuple[FormatName | None, ReasoningName | None]:

@@ -110,6 +110,7 @@ class Replica:
             address=self._server.address,
             running=len(engine.scheduler.running),
             waiting=len(engine.scheduler.waiting),
+            adapters=engine.scheduler.adapters.digests if engine.scheduler.adapters else [],
             max_num_seqs=engine.scheduler.max_num_seqs,
             retiring=self.retiring,
             failure=self.failure,

@@ -7,7 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -89,7 +89,8 @@ class Batch:
                 if line.id in done:
                     continue
                 body: Any = parse(ROUTES[url], given, self._model.settings.limits)
-                self._processor.check(request := body.request(self._model))
+                request = replace(body.request(self._model), adapter=self._model.adapters.get(body.model))
+                self._processor.check(request)
                 reply = self._processor.prepare(request, self._text.encode(request))
             except Exception as error:  # even a fault of ours costs only its line
                 if line.id not in done:

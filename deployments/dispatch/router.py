@@ -14,7 +14,7 @@ from kvferry.cluster.directory import ReplicaDirectory, ReplicaEntry
 from kvferry.cluster.kv_transfer import rpc
 from kvferry.cluster.manager_actor import ManagerActor
 from kvferry.cluster.messages import Move
-from kvferry.cluster.routing import route
+from kvferry.cluster.routing import ADAPTER_TOKENS, route
 from kvferry.cluster.tasks import spawn
 from kvferry.deployments.dispatch.channel import Attempt, Channel
 from kvferry.deployments.refusals import Unavailable
@@ -34,6 +34,9 @@ class Router:
     async def channel_for(self, request: Request, stage: Role, by_prefix: bool) -> Channel:
         """The channel to the best replica for this stage. It waits for one to come up."""
         cached = await self._locate(request) if by_prefix and len(self.directory.serving) > 1 else {}
+        for name, each in self.directory.replicas.items():
+            if request.adapter and request.adapter.digest in each.status.adapters:
+                cached[name] = cached.get(name, 0) + ADAPTER_TOKENS
         try:
             async with asyncio.timeout(self.wait_seconds):
                 while (replica := self._route(stage, cached)) is None:

@@ -27,7 +27,8 @@ class Processor:
         self._seeds = random.Random(model.settings.engine.seed)
 
     def check(self, request: InferenceRequest) -> None:
-        self._model.check_name(request.model)
+        if not (request.adapter or self._model.is_base(request.model)):
+            raise self._model.not_found(request.model)
         self.check_conversation(request)
         limits, params, prompts = self._model.settings.limits, request.params, len(request.prompts)
         constraint = params.structured_outputs
@@ -89,9 +90,10 @@ class Processor:
                     priority=request.priority,
                     bad_words=encoded.bad_words,
                     thinking=encoded.thinking,
+                    adapter=request.adapter,
                 )
             )
-        return Reply(request.name or uuid.uuid4().hex, model.name, requests, encoded.echoes, form)
+        return Reply(request.name or uuid.uuid4().hex, (request.adapter or model).name, requests, encoded.echoes, form)
 
     def _form(self, request: InferenceRequest, encoded: Encoded) -> ReplyForm | None:
         """None if the reply is plain text."""

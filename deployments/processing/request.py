@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from kvferry.engine.adapter import Adapter
 from kvferry.engine.errors import InvalidRequest, explain
 from kvferry.engine.params import SamplingParams
 from kvferry.engine.request import Limits
@@ -59,6 +60,7 @@ class InferenceRequest:
     prompts: Sequence[Prompt]
     params: SamplingParams = field(default_factory=lambda: SamplingParams(max_tokens=0))
     model: str | None = None
+    adapter: Adapter | None = None  # the one that `model` names, once it has been looked up
     add_special_tokens: bool = True  # to a plain text
     cache_salt: str | None = None
     echo: bool = False  # each prompt leads its reply

@@ -56,8 +56,8 @@ def read_config(source: ModelSource, overrides: Mapping[str, Any] | None = None)
         raise ConfigError(NO_CONFIG.format(model))
     if "adapter_config.json" in names and names & {"adapter_model.safetensors", "adapter_model.bin"}:
         raise ConfigError(
-            f"'{model}' holds a LoRA adapter beside its weights, and kvferry applies none. Merge it into the weights "
-            "or, if that is done, use a copy without adapter_config.json."
+            f"'{model}' holds a LoRA adapter beside its weights, which may include it already. Merge it, or "
+            "move it to a folder of its own for lora_modules. If it is merged, remove adapter_config.json."
         )
     raw = overridden(read_json(folder / "config.json"), overrides or {})
     _check_keys(model, raw)

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from kvferry.deployments.cli import main
+from support.adapters import adapted
 from support.models import tiny_chat_model
 
 
@@ -24,10 +25,11 @@ GOOD = [
 
 @pytest.fixture
 def run(tmp_path, capsys):
-    def run(content, output="out.jsonl", status=0):
+    def run(content, output="out.jsonl", status=0, flags=()):
         (tmp_path / "in.jsonl").write_bytes(content if isinstance(content, bytes) else "\n".join(content).encode())
         files = [str(tmp_path / name) for name in ("in.jsonl", output)]
-        assert main(["batch", *files, "--model", str(tiny_chat_model("llama")), "--kv-cache-size", "8MiB"]) == status
+        model = ["--model", str(tiny_chat_model("llama")), "--kv-cache-size", "8MiB"]
+        assert main(["batch", *files, *model, *flags]) == status
         return (
             capsys.readouterr().err if status else list(map(json.loads, (tmp_path / output).read_bytes().splitlines()))
         )
@@ -86,3 +88,11 @@ def test_other_files_are_not_written_to(run, tmp_path):
     assert "something other than batch results" in run(GOOD, "notes", status=1)
     assert (tmp_path / "notes").read_text() == "precious"
     assert "No such file" in run(GOOD, "missing/out.jsonl", status=1)
+
+
+def test_a_line_chooses_its_adapter(run, without_self_test):
+    lines = [line(name, model=name, prompt="Hello", temperature=0) for name in ("", "tuned", "other")]
+    answers = run(lines, flags=["--lora-modules", f"tuned={adapted()[0].lora_path}"])
+    base, other, tuned = (each["response"] for each in sorted(answers, key=lambda each: each["custom_id"]))
+    assert (tuned["body"]["model"], other["status_code"]) == ("tuned", 404)
+    assert tuned["body"]["choices"] != base["body"]["choices"]

@@ -98,3 +98,20 @@ def test_all_unknown_flags_are_reported_at_once(capsys):
 def test_what_cannot_be_honoured_is_refused_with_the_cause(serve, capsys, flags, message):
     assert main(["serve", *shlex.split(flags)]) == 1
     assert re.search(message, capsys.readouterr().err)
+
+
+def test_lora_modules_are_read_in_both_of_vllms_forms(serve, monkeypatch):
+    settings = serve("""m --lora-modules a=x/y '{"name": "b", "path": "z=1", "base_model_name": "m"}' --max-loras 3""")
+    assert [(each.name, each.path) for each in settings.lora_modules] == [("a", "x/y"), ("b", "z=1")]
+    assert settings.pools["main"].engine.enable_lora and not settings.allow_runtime_lora_updating
+    monkeypatch.setenv("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "True")
+    assert serve("m --enable-lora").allow_runtime_lora_updating
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [("a", "NAME=PATH"), ("a=x a=y", "'a' is taken"), ("m=x", "'m' is taken"), ("a=x --no-enable-lora", "enable_lora")],
+)
+def test_lora_modules_that_are_ambiguous_are_refused(serve, capsys, flags, cause):
+    assert main(["serve", "m", "--lora-modules", *flags.split()]) == 1
+    assert cause in capsys.readouterr().err

@@ -1,7 +1,6 @@
 """The HTTP routes of the OpenAI API, and vLLM's additions to them."""
 
 import json
-import time
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import partial
@@ -43,8 +42,6 @@ class EventStream(StreamingResponse):
 
 def add_routes(app: FastAPI, gateway: Gateway) -> None:
     model = gateway.model
-    card = {"id": model.name, "object": "model", "created": int(time.time()), "owned_by": "kvferry"}
-    card |= {"max_model_len": model.limits.max_model_len}
 
     async def answer(body: CompletionBody | ChatBody | EmbeddingBody) -> Response:
         reply, batches = await gateway.generate(await offloaded(body.size, partial(body.request, model)))
@@ -86,15 +83,6 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     async def detokenize(body: DetokenizeBody) -> Response:
         """The text of token ids."""
         return json_response({"prompt": await gateway.detokenize(body.model, body.tokens)})
-
-    @app.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [card | {"id": name} for name in model.settings.names]}
-
-    @app.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Json:
-        model.check_name(name)
-        return card | ({"id": name} if name in model.settings.names else {})
 
     @app.get("/version")
     async def get_version() -> Json:
