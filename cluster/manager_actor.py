@@ -1,11 +1,14 @@
 """The cache manager as a Ray actor, and the client that finds it again after it dies."""
 
+import asyncio
+import contextlib
 import contextvars
 import logging
 import os
 import threading
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -14,6 +17,8 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import ActorDiedError, RayTaskError
 
+from kvferry.cluster.liveness.actors import start_heartbeat
+from kvferry.cluster.liveness.heartbeat import Contact
 from kvferry.engine.cache.manager import CacheManager, Transfers
 from kvferry.engine.cache.messages import Grant, Report
 from kvferry.engine.cache.pool import Name
@@ -25,6 +30,8 @@ HEAD_NODE = {"node:__internal_head__": 0.001}  # as Serve's controller: an actor
 ABANDONED_SECONDS = 60
 SILENT_TIER_SECONDS = 30
 SILENT_REPLICA_SECONDS = 1800  # above any step; the ingress reports a dead replica much sooner
+QUIET_REPLICA_SECONDS = 5  # after which the ingress checks that it is still there
+REMEMBERED_DEATHS = 1000
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +42,8 @@ class ManagerView(NamedTuple):
     swapped: dict[str, tuple[int, int]]  # by replica: sequences, and their blocks
     tiers: dict[str, dict[str, int]]  # by node: units, host_bytes and disk_bytes
     slots: Mapping[str, BlockCounts] = {}  # of recurrent state, by replica
+    contact: Contact | None = None
+    quiet: Mapping[str, str] = {}  # the addresses of the replicas that haven't reported lately
 
 
 class ManagerActor:
@@ -46,9 +55,12 @@ class ManagerActor:
         self._tiers_heard: dict[str, float] = {}
         self._tier_sizes: dict[str, dict[str, int]] = {}
         self._heard = time.monotonic()
-        end_when(lambda: time.monotonic() - self._heard > ABANDONED_SECONDS)
+        self._dead: deque[str] = deque(maxlen=REMEMBERED_DEATHS)
+        self._contact = end_when(lambda: time.monotonic() - self._heard > ABANDONED_SECONDS)
 
     def handle(self, report: Report) -> Grant | None:
+        if report.replica in self._dead:  # its node has come back, and it is about to be killed
+            return None
         self._heard = self._replicas_heard[report.replica] = time.monotonic()
         return self._manager.handle(report)
 
@@ -76,6 +88,7 @@ class ManagerActor:
     def forget(self, replicas: list[str]) -> None:
         """Also the application's sign of life."""
         now = self._heard = time.monotonic()
+        self._dead.extend(replicas)
         silent = [name for name, heard in self._replicas_heard.items() if now - heard > SILENT_REPLICA_SECONDS]
         for replica in (*replicas, *silent):
             self._manager.forget(replica)
@@ -85,6 +98,7 @@ class ManagerActor:
 
     def view(self) -> ManagerView:
         tables = {name: record.tables for name, record in self._manager.replicas.items()}
+        lately = time.monotonic() - QUIET_REPLICA_SECONDS
         return ManagerView(
             pid=os.getpid(),
             blocks={name: each.counts() for name, each in tables.items()},
@@ -93,12 +107,20 @@ class ManagerActor:
                 node: {"units": len(tier.names)} | self._tier_sizes[node] for node, tier in self._manager.tiers.items()
             },
             slots={name: each.slot_counts() for name, each in tables.items() if each.has_state},
+            contact=self._contact,
+            quiet={name: each.home.address for name, each in tables.items() if self._replicas_heard[name] < lately},
         )
 
 
-def end_when(abandoned: Callable[[], bool]) -> None:
-    """End the current actor for good once `abandoned` holds twice running: once may be the end of a pause."""
-    actor = ray.get_runtime_context().current_actor
+def end_when(abandoned: Callable[[], bool]) -> Contact:
+    """End the current actor for good once `abandoned` holds twice running: once may be the end of a pause.
+
+    It also gets a watchdog, which kills it if it hangs. Ray restarts it then.
+    """
+    context = ray.get_runtime_context()
+    actor, heartbeat = context.current_actor, start_heartbeat(f"the actor {context.get_actor_name()}")
+    with contextlib.suppress(RuntimeError):  # it has no event loop
+        asyncio.get_running_loop().call_soon(heartbeat.follow_loop)
 
     def watch() -> None:
         strikes = 0
@@ -108,6 +130,7 @@ def end_when(abandoned: Callable[[], bool]) -> None:
         ray.kill(actor, no_restart=True)
 
     threading.Thread(target=watch, daemon=True).start()
+    return heartbeat.contact
 
 
 class NamedActor:

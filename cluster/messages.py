@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from kvferry.cluster.liveness.heartbeat import Contact
 from kvferry.engine.cache.messages import Handoff
 from kvferry.engine.request import Request, TokenEvent
 
@@ -96,3 +97,4 @@ class ReplicaStatus:
     counters: dict[str, int]
     timings: dict[str, float]
     gpus: list[dict[str, Any]]  # of its host
+    contact: Contact | None = None  # of its watchdog

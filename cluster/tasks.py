@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import logging
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -24,3 +24,21 @@ def _finish(task: "asyncio.Task[Any]") -> None:
     _running.discard(task)
     if not task.cancelled() and task.exception():
         logger.error("A background task failed.", exc_info=task.exception())
+
+
+class Coalesced:
+    """Runs a poll on demand, one run at a time. All who ask during a run share the next one."""
+
+    def __init__(self, poll: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        self._poll, self._turn = poll, asyncio.Lock()
+        self._next: asyncio.Task[None] | None = None
+
+    def soon(self) -> "asyncio.Task[None]":
+        """A run that has yet to start. Others share it, so wait with `asyncio.wait`, which never cancels it."""
+        self._next = self._next or spawn(self._run())
+        return self._next
+
+    async def _run(self) -> None:
+        async with self._turn:
+            self._next = None
+            await self._poll()

@@ -9,6 +9,7 @@ from ray.serve.config import RequestRouterConfig
 from kvferry.cluster.autoscaling import scaling_options
 from kvferry.cluster.config import AppSettings
 from kvferry.cluster.inventory import check_resources, frontend_options, placement_options, platform_for
+from kvferry.cluster.liveness.heartbeat import hang_timeout
 from kvferry.cluster.manager_actor import ManagerSpec
 from kvferry.cluster.pinning import PinningRouter
 from kvferry.cluster.replica.replica import ReplicaSpec
@@ -40,6 +41,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     warn_of_mistyped_variables()
     if settings.otlp_traces_endpoint:
         exporter_class()
+    hang_timeout()
     platforms = {name: platform_for(pool) for name, pool in settings.pools.items()}
     settings = with_ranks(settings, platforms)
     check_resources({name: (pool, platforms[name]) for name, pool in settings.pools.items()})
@@ -71,7 +73,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
             engine_class,
             f"Engine-{name}",
             request_router_config=RequestRouterConfig.model_validate(router),
-            health_check_period_s=1,
+            health_check_timeout_s=max(30, pool.step_timeout_s),  # a step may hold the GIL throughout
             **scaling_options(pool),
             **placement_options(pool, platforms[name]),
         ).bind(spec)
@@ -89,7 +91,7 @@ def _deployment(kind: type, name: str, env: dict[str, str] | None = None, **opti
     defaults: dict[str, Any] = {
         "max_ongoing_requests": 100_000,  # requests queue in the engine, which can see their size
         "max_constructor_retry_count": 3,
-        "health_check_period_s": 2,
+        "health_check_period_s": 1,
         "graceful_shutdown_wait_loop_s": 0.5,
         "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "logging_config": {"enable_access_log": False},

@@ -7,6 +7,8 @@ from typing import Any
 from ray.serve.handle import DeploymentHandle
 
 from kvferry.cluster.kv_transfer import rpc
+from kvferry.cluster.liveness.actors import start_heartbeat
+from kvferry.cluster.liveness.heartbeat import Contact
 from kvferry.cluster.messages import Abort, Closed, Moved, Notice, Opened
 from kvferry.cluster.tasks import spawn
 from kvferry.deployments.logs import log_to_stderr
@@ -20,12 +22,14 @@ FIND_ATTEMPTS = 20  # a new replica reaches each process's router at its own tim
 
 
 class DetokenizerDeployment:
-    def __init__(self, model: ServedModel, engines: Mapping[str, DeploymentHandle[Any]]) -> None:
+    async def __init__(self, model: ServedModel, engines: Mapping[str, DeploymentHandle[Any]]) -> None:  # type: ignore[misc]
         log_to_stderr()
+        self._heartbeat = start_heartbeat("a detokenizer")
         self._tokenizer, self._engines = load_tokenizer(model), engines
+        self._heartbeat.follow_loop()
 
-    async def ping(self) -> None:
-        pass
+    async def ping(self) -> Contact:
+        return self._heartbeat.contact
 
     async def decode(self, tokens: list[int]) -> str:
         return await asyncio.to_thread(self._tokenizer.decode, tokens)

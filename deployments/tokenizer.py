@@ -2,6 +2,8 @@
 
 import sys
 
+from kvferry.cluster.liveness.actors import start_heartbeat
+from kvferry.cluster.liveness.heartbeat import Contact
 from kvferry.deployments.logs import log_to_stderr
 from kvferry.deployments.offloading import SWITCH_SECONDS
 from kvferry.deployments.processing.lanes import Lanes
@@ -12,14 +14,16 @@ from kvferry.engine.errors import InvalidRequest
 
 
 class TokenizerDeployment:
-    def __init__(self, model: ServedModel) -> None:
+    async def __init__(self, model: ServedModel) -> None:  # type: ignore[misc]
         log_to_stderr()
+        self._heartbeat = start_heartbeat("a tokenizer")
         self._text = TextProcessor(model, load_tokenizer(model))
         self._lanes = Lanes()
         sys.setswitchinterval(SWITCH_SECONDS)
+        self._heartbeat.follow_loop()
 
-    async def ping(self) -> None:
-        pass
+    async def ping(self) -> Contact:
+        return self._heartbeat.contact
 
     async def encode(self, request: InferenceRequest) -> Encoded | InvalidRequest:
         """Bad input comes back as a value: Serve would log a raised error with its traceback."""

@@ -17,6 +17,9 @@ from ray.exceptions import RayError
 from kvferry.cluster.config import CacheSettings, PoolSettings
 from kvferry.cluster.kv_transfer.client import KVTransferClient, pack
 from kvferry.cluster.kv_transfer.rpc import Reply, RpcServer
+from kvferry.cluster.liveness.actors import start_heartbeat
+from kvferry.cluster.liveness.heartbeat import Contact
+from kvferry.cluster.liveness.observer import Observer
 from kvferry.cluster.manager_actor import ManagerActor, ManagerSpec
 from kvferry.cluster.messages import Abort, GetStatus, Move, ReadUnits, ReplicaStatus, Retire
 from kvferry.cluster.replica.engine_loop import EngineLoop
@@ -72,6 +75,7 @@ class Replica:
         self.retiring = False
         self._gpus: list[GpuLoad] = []
         self._events = asyncio.get_running_loop()
+        self._heartbeat = start_heartbeat(f"replica {name} of pool '{spec.pool}'")
         self._manager = spec.manager.connect()
         self._tier = connect_tier(spec.manager, spec.cache, spec.tier_identity) if spec.cache.has_tiers else None
 
@@ -94,11 +98,15 @@ class Replica:
         self.loop = EngineLoop(engine, lambda events: self.requests.on_events(events), self._fail_from_thread)
         grammars = partial(Grammars.of, self.spec.resolved.tokenizer_source, self.spec.limits)
         self.requests = ReplicaRequests(self.loop, self.spec.settings.role == "prefill", grammars)
+        if isinstance(engine.executor, RankActors):
+            for rank, contact in enumerate(await asyncio.to_thread(engine.executor.contacts)):
+                spawn(self._follow_rank(rank, contact))
         self.loop.start()
         for call in ready:
             with _going_on_without("the cache manager or this node's tiers, for now"):
                 await asyncio.wrap_future(call)
         await self._warm_up()
+        self._heartbeat.follow_loop()
 
     def status(self) -> ReplicaStatus:
         engine = self.loop.engine
@@ -117,6 +125,7 @@ class Replica:
             counters=asdict(engine.scheduler.counters),
             timings=dict(self.requests.timings),
             gpus=[gpu._asdict() for gpu in self._gpus],
+            contact=self._heartbeat.contact,
         )
 
     async def check_health(self) -> None:
@@ -126,11 +135,6 @@ class Replica:
                 self._gpus = await asyncio.to_thread(gpu_loads)
         if (seconds := self.loop.seconds_in_step) > self.spec.settings.step_timeout_s:
             self._fail(f"A step has run for {seconds:.0f} s, above step_timeout_s.")
-        if not self.failure:
-            try:
-                await asyncio.to_thread(self.loop.engine.executor.check_health)
-            except EngineFailure as error:
-                self._fail(str(error))
         if self.failure or self.retiring:
             raise EngineFailure(self.failure or "This replica was asked to drain and retire.")
 
@@ -181,6 +185,10 @@ class Replica:
             if self.failure:
                 raise EngineFailure(self.failure)
             await asyncio.sleep(0.01)
+
+    async def _follow_rank(self, rank: int, contact: Contact) -> None:
+        loss = await Observer(contact).until_lost()
+        self._fail(f"Rank {rank} (pid {contact.pid} on {contact.host}) is lost: {loss.value}.")
 
     def _fail_from_thread(self, reason: str) -> None:
         self._events.call_soon_threadsafe(self._fail, reason)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 import uuid
 from collections import deque
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from kvferry.cluster.directory import ReplicaEntry
+from kvferry.cluster.frontends import Frontend
 from kvferry.cluster.kv_transfer import rpc
 from kvferry.cluster.messages import Abort, Moved, Submission
 from kvferry.cluster.tasks import spawn
@@ -49,9 +49,7 @@ class Attempt:
 
 
 class Channel:
-    def __init__(
-        self, replica: ReplicaEntry, engine: DeploymentHandle[Any], detokenizer: DeploymentHandle[Any]
-    ) -> None:
+    def __init__(self, replica: ReplicaEntry, engine: DeploymentHandle[Any], detokenizer: Frontend) -> None:
         self.id, self.replica = uuid.uuid4().hex, replica
         self.attempts: dict[str, Attempt] = {}
         self.is_broken = False
@@ -87,7 +85,8 @@ class Channel:
         self._aborts.append((attempt.id, None))
 
     def fail(self, reason: str) -> None:
-        self.is_broken, self.replica.doubted = True, time.monotonic()
+        self.is_broken = True
+        self.replica.doubt()
         for attempt in list(self.attempts.values()):
             self.end(attempt, Lost(reason))
         if self._reader and self._reader is not asyncio.current_task():
@@ -121,7 +120,7 @@ class Channel:
     def _settle(self, attempt: Attempt, accepted: bool) -> None:
         attempt.accepted = accepted
         if not attempt.accepted:
-            self.replica.doubted = time.monotonic()
+            self.replica.doubt()
             self.end(attempt)
         elif attempt.ended.done() and not attempt.progressed.done() and not isinstance(attempt.ended.result(), Moved):
             self.abort(attempt)  # it was given up while on its way
@@ -134,19 +133,22 @@ class Channel:
         status = self.replica.status
         while self.attempts:  # the replica ends an idle stream, perhaps just as a request is on its way
             known = [attempt for attempt in self.attempts.values() if attempt.accepted]
-            stream: Any = self._detokenizer.options(stream=True).stream.remote(
+            stream: Any = self._detokenizer.handle.options(stream=True).stream.remote(
                 status.pool, status.name, status.address, self.id
             )
             try:
-                async for notices in stream:
-                    for notice in notices:
-                        self._deliver(notice)
+                async with self._detokenizer.interruptible():
+                    async for notices in stream:
+                        for notice in notices:
+                            self._deliver(notice)
             except asyncio.CancelledError:
                 with suppress(Exception):
                     stream.cancel()
                 self.fail("The stream was cancelled.")
                 raise
             except Exception as error:
+                with suppress(Exception):
+                    stream.cancel()
                 reason = str(error).strip().splitlines()[-1] if str(error).strip() else repr(error)
                 logger.warning("The stream from replica %s broke: %s", status.name, reason)
                 return self.fail(reason)

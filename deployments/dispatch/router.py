@@ -4,13 +4,12 @@ import asyncio
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from ray.exceptions import RayError
-from ray.serve.handle import DeploymentHandle
 
 from kvferry.cluster.config import Role
 from kvferry.cluster.directory import ReplicaDirectory, ReplicaEntry
+from kvferry.cluster.frontends import Frontend
 from kvferry.cluster.kv_transfer import rpc
 from kvferry.cluster.manager_actor import ManagerActor
 from kvferry.cluster.messages import Move
@@ -26,10 +25,13 @@ LOCATE_SECONDS = 0.05  # a slow cache manager costs a request its affinity, and 
 @dataclass
 class Router:
     directory: ReplicaDirectory
-    detokenizer: DeploymentHandle[Any]
+    detokenizer: Frontend
     identities: Collection[bytes]
     wait_seconds: float
     _channels: dict[str, Channel] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.directory.on_departure = self._close_channel
 
     async def channel_for(self, request: Request, stage: Role, by_prefix: bool) -> Channel:
         """The channel to the best replica for this stage. It waits for one to come up."""
@@ -57,8 +59,8 @@ class Router:
         """Move our requests off replicas that are leaving, and out of queues while another replica has room."""
         for name, channel in list(self._channels.items()):
             replica, status = channel.replica, channel.replica.status
-            if name not in self.directory.replicas or status.failure:
-                self._channels.pop(name).fail(status.failure or "The replica has died.")
+            if status.failure:
+                self._close_channel(name, status.failure)
             elif channel.attempts and (replica.is_leaving or status.waiting):
                 by_stage: dict[Role, list[Attempt]] = {}
                 for attempt in channel.attempts.values():
@@ -66,6 +68,10 @@ class Router:
                         by_stage.setdefault(self.stage_of(replica) if attempt.has_kv else "prefill", []).append(attempt)
                 for stage, attempts in by_stage.items():
                     self._move(replica, stage, attempts)
+
+    def _close_channel(self, name: str, cause: str) -> None:
+        if channel := self._channels.pop(name, None):
+            channel.fail(cause)
 
     def _move(self, replica: ReplicaEntry, stage: Role, attempts: list[Attempt]) -> None:
         """Move those for which there is room at the stage at which they would go on. The newest leave a queue first."""

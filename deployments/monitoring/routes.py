@@ -15,6 +15,8 @@ from kvferry.deployments.monitoring.metrics import exposition
 from kvferry.deployments.protocols.http import json_response
 from kvferry.engine.errors import InvalidRequest
 
+UPDATE_SECONDS = 0.025  # most answers come within it, and for the others those of the last second stand
+
 
 def add_routes(app: FastAPI, gateway: Gateway) -> None:
     page = files("kvferry.deployments.monitoring").joinpath("status.html").read_text(encoding="utf-8")
@@ -26,14 +28,15 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/health")
     async def health() -> Response:
         """200 when a request can be served, or queued for a pool that is scaled to zero. Otherwise 503."""
-        if problems := await gateway.problems():
+        if problems := gateway.monitor.problems():
             return json_response({"status": "unavailable", "problems": problems}, 503)
         return json_response({"status": "ok"})
 
     @app.get("/v1/cluster")
-    async def cluster() -> dict[str, Any]:
-        """The replicas, their queues and blocks, and running totals."""
-        return await gateway.cluster()
+    async def cluster(fresh: bool = False) -> dict[str, Any]:
+        """The replicas, their queues and blocks, and running totals. `fresh` waits up to 3 s for every process."""
+        await (gateway.monitor.update() if fresh else gateway.monitor.update_counts(UPDATE_SECONDS))
+        return gateway.monitor.cluster()
 
     @app.post("/v1/cluster/replicas/{replica}/drain")
     async def drain(replica: str) -> dict[str, str]:
@@ -46,9 +49,9 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         """For Prometheus, summed over the replicas."""
-        cluster = await gateway.cluster()
+        await gateway.monitor.update_counts(UPDATE_SECONDS)
         totals = {**gateway.directory.timings(), **gateway.recorder.totals.combined()}
-        return Response(exposition(cluster, totals), media_type=CONTENT_TYPE_LATEST)
+        return Response(exposition(gateway.monitor.cluster(), totals), media_type=CONTENT_TYPE_LATEST)
 
     @app.get("/status", response_class=HTMLResponse)
     async def status() -> Response:

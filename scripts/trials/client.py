@@ -102,7 +102,7 @@ class Client:
             return False
 
     def cluster(self) -> Json:
-        return dict(self.http.get("/v1/cluster").raise_for_status().json())
+        return dict(self.http.get("/v1/cluster", params={"fresh": True}).raise_for_status().json())
 
     def counters(self) -> dict[str, int]:
         return dict(self.cluster()["counters"])

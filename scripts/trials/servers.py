@@ -23,11 +23,19 @@ def served(grpc_port: int = 0, **args: Any) -> Iterator[Client]:
             yield Client(url)
 
 
-def replica_pids(deployment: str, under: psutil.Process) -> list[int]:
-    """Only among that process's descendants: other servers on the machine are not ours."""
+def titled(prefix: str, under: psutil.Process) -> list[int]:
+    """By how their command starts. Only among that process's descendants: other servers on the machine are not ours."""
     found = []
     for process in under.children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if " ".join(process.cmdline()).startswith(f"ray::ServeReplica:llm:{deployment}"):
+            if " ".join(process.cmdline()).startswith(prefix):
                 found.append(process.pid)
     return found
+
+
+def replica_pids(deployment: str, under: psutil.Process) -> list[int]:
+    return titled(f"ray::ServeReplica:llm:{deployment}", under)
+
+
+def watchdog_of(process: psutil.Process) -> psutil.Process:
+    return next(child for child in process.children() if any(word.endswith("watchdog.py") for word in child.cmdline()))

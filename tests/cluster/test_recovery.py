@@ -1,14 +1,18 @@
 """Two like replicas on two nodes. Whatever happens to them, each stream is the same bits as an undisturbed one."""
 
+import contextlib
 import os
+import re
 import signal
 
+import psutil
 import pytest
 
 from support.faulty import HANGS_ONCE, KILLS, RAISES
 from support.models import random_prompt, tiny_chat_model
 from support.servers import faulty_config
 from trials.client import wait_for
+from trials.servers import watchdog_of
 
 pytestmark = pytest.mark.slow
 
@@ -24,9 +28,8 @@ BODIES[1]["structured_outputs"] = {"regex": "([a-z]{3}[0-9]é){60}"}
 def server(ray):
     engine = {"num_kv_blocks": 400, "max_model_len": 512, "threads": 1}
     pools = {"main": {"min_replicas": 2, "step_timeout_s": 8}}
-    config = faulty_config(
-        model=str(tiny_chat_model("gemma2")), engine=engine, pools=pools, cache={"transfers": "always"}
-    )
+    cache = {"transfers": "always", "host_size": "16MiB"}
+    config = faulty_config(model=str(tiny_chat_model("gemma2")), engine=engine, pools=pools, cache=cache)
     with ray.serve(config) as server:
         yield server
 
@@ -113,6 +116,54 @@ def test_the_tokenizer_is_killed(ray, server, expected):
     reply = server.stream(**body).result()
     disturb(server, expected, lambda: kill(*ray.pids("Tokenizer")) or queued.append(server.stream(**body)))
     assert queued[0].result() == reply
+
+
+@pytest.mark.parametrize("kind", ["engine", "cache manager", "Detokenizer", "Tokenizer", "tier"])
+def test_a_frozen_process_is_killed_and_replaced_while_monitoring_answers(ray, server, expected, kind):
+    body, frozen, queued = {"prompt": "Some text", "seed": 1}, [], []
+    reply = server.stream(**body).result()
+
+    def freeze():
+        if kind == "engine":
+            pid = busiest(server)["pid"]
+        elif kind == "cache manager":
+            pid = server.cluster()["cache_manager"]["pid"]
+        else:
+            pid = (ray.actor_pids("TierActor") if kind == "tier" else ray.pids(kind))[0]
+        frozen.append(psutil.Process(pid))
+        watchdog = watchdog_of(frozen[0])
+        watchdog.suspend()  # for a moment, so that the answers are known to have come during the freeze
+        frozen[0].suspend()
+        statuses = [server.http.get(path).status_code for path in ("/health", "/metrics", "/v1/cluster")]
+        assert statuses[1:] == [200, 200] and frozen[0].status() == psutil.STATUS_STOPPED
+        watchdog.resume()
+        queued.append(server.stream(**body))
+
+    disturb(server, expected, freeze)
+    assert queued[0].result() == reply
+    assert psutil.wait_procs(frozen, timeout=60)[1] == []
+    wait_for(lambda: f"(pid {frozen[0].pid}): it is stopped." in server.process.log(), "the watchdog's line")
+
+
+@pytest.mark.parametrize("kind", ["engine", "Detokenizer"])
+def test_a_process_on_a_silent_node_is_routed_around_and_does_not_outlive_its_thaw(ray, server, expected, kind):
+    """With its watchdog stopped too, only the ingress can notice."""
+    frozen, lost = [], server.cluster()["replicas_lost"]["main"]
+
+    def freeze():
+        process = psutil.Process(busiest(server)["pid"] if kind == "engine" else ray.pids(kind)[0])
+        frozen.extend([watchdog_of(process), process])
+        for each in frozen:
+            each.suspend()
+
+    assert disturb(server, expected, freeze)["resumes"] > 0
+    assert server.cluster()["replicas_lost"]["main"] == lost + (kind == "engine")
+    line = rf"Lost .*pid {frozen[1].pid} .*ts node went silent"
+    wait_for(lambda: re.search(line, server.process.log()), "the ingress's line")
+    for each in frozen:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            each.resume()
+    assert psutil.wait_procs(frozen[1:], timeout=60)[1] == []
 
 
 def test_a_step_that_never_returns_gets_its_replica_replaced(server):

@@ -15,7 +15,7 @@ import yaml
 from kvferry.deployments import local_ray
 from kvferry.engine.ports import free_port
 from trials.client import Client, wait_for
-from trials.servers import replica_pids
+from trials.servers import replica_pids, titled
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -27,6 +27,8 @@ class Process:
     def __init__(self, command, env=None, cwd=ROOT):
         self._log = tempfile.NamedTemporaryFile("w", prefix="kvferry-", suffix=".log")  # noqa: SIM115
         env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "RAY_DEDUP_LOGS": "0"} | (env or {})
+        if env.get("PYTHONPATH") and (own := os.environ.get("PYTHONPATH")):  # it may say which kvferry is under test
+            env["PYTHONPATH"] += os.pathsep + own
         signal.signal(signal.SIGINT, signal.default_int_handler)  # in a background job it is ignored, in children too
         self.popen = subprocess.Popen(
             command, env=env, cwd=cwd, stdout=self._log, stderr=self._log, start_new_session=True
@@ -83,6 +85,9 @@ class RayCluster:
 
     def pids(self, deployment):
         return replica_pids(deployment, psutil.Process(self.process.popen.pid))
+
+    def actor_pids(self, kind):
+        return titled(f"ray::{kind}", psutil.Process(self.process.popen.pid))
 
     def start(self, config, port, grpc_port):
         # Two nodes on one machine can't both have the proxy's port.

@@ -1,0 +1,148 @@
+"""Run as a program: watches its parent process, and kills it if it hangs.
+
+A late heartbeat proves nothing, since load or a call that holds the GIL delays it too. So while none comes, the
+watchdog samples the states of the parent's threads. A starved thread is runnable and a swapped one waits for the disk,
+so load can only make the parent look busier. It counts samples and not seconds, so a stall of its own is no evidence.
+
+Every process of a server has one, so it imports only the standard library.
+"""
+
+import contextlib
+import hmac
+import os
+import selectors
+import signal
+import socket
+import sys
+import time
+from typing import Literal
+
+Activity = Literal["busy", "asleep", "stopped"]
+
+BEAT_SECONDS = 0.5
+SAMPLE_SECONDS = 0.25
+BEAT_BYTES = 4  # the id of the thread that sends it
+# What a sample adds to the evidence of a hang. A process that sleeps may be waiting for another, so it gets longer.
+WEIGHTS: dict[Activity, float] = {"busy": -0.5, "asleep": 0.5, "stopped": 1}
+SPIN_TIMEOUTS = 10  # of CPU time that an event loop may spend on one callback
+
+# What observers are sent, twice a second.
+WELL, SUSPECT, KILLED = b".", b"?", b"!"
+
+
+def _stat(pid: int, thread: int | str) -> list[str]:
+    """The fields from the thread's state on. A thread that has ended has none."""
+    try:
+        with open(f"/proc/{pid}/task/{thread}/stat", errors="replace") as file:
+            return file.read().rpartition(")")[2].split()
+    except OSError:
+        return []
+
+
+def activity(pid: int) -> Activity:
+    states = {state for thread in os.listdir(f"/proc/{pid}/task") for state in _stat(pid, thread)[:1]}
+    if "R" in states or {"D", "S"} <= states:  # a frozen cgroup shows D too, but for every thread
+        return "busy"
+    return "asleep" if "S" in states else "stopped"
+
+
+def _cpu_seconds(pid: int, thread: int) -> float:
+    return sum(map(int, _stat(pid, thread)[11:13])) / os.sysconf("SC_CLK_TCK")
+
+
+class Silence:
+    """The evidence that has gathered since a process's last heartbeat."""
+
+    def __init__(self, pid: int, thread: int, timeout: float) -> None:
+        self._pid, self._thread, self._timeout = pid, thread, timeout
+        self._evidence = 0.0
+        self._first_cpu: float | None = None
+
+    @property
+    def is_suspect(self) -> bool:
+        return self._evidence >= self._timeout / 2
+
+    def sample(self) -> str | None:
+        """How the process has hung, once that is certain."""
+        seen, cpu = activity(self._pid), _cpu_seconds(self._pid, self._thread)
+        self._evidence = max(0.0, self._evidence + WEIGHTS[seen] * SAMPLE_SECONDS)
+        self._first_cpu = cpu if self._first_cpu is None else self._first_cpu
+        if self._evidence >= self._timeout:
+            return "it is stopped" if seen == "stopped" else "it is blocked, and none of its threads works"
+        if cpu - self._first_cpu >= SPIN_TIMEOUTS * self._timeout:
+            return "its event loop is spinning"
+        return None
+
+
+class Observers:
+    """Anyone may connect and be told how the process is. One who sends the secret has it killed."""
+
+    def __init__(self, listener: socket.socket, secret: bytes, selector: selectors.BaseSelector) -> None:
+        self._listener, self._secret, self._selector = listener, secret, selector
+        self._connections: set[socket.socket] = set()
+        listener.setblocking(False)
+        selector.register(listener, selectors.EVENT_READ)
+
+    def tell(self, verdict: bytes) -> None:
+        for connection in self._connections:
+            with contextlib.suppress(OSError):
+                connection.send(verdict)
+
+    def read(self, ready: socket.socket) -> bool:
+        """Whether an observer has given the process up."""
+        if ready is self._listener:
+            with contextlib.suppress(OSError):
+                connection, _ = ready.accept()
+                connection.setblocking(False)
+                self._connections.add(connection)
+                self._selector.register(connection, selectors.EVENT_READ)
+            return False
+        with contextlib.suppress(OSError):
+            if hmac.compare_digest(ready.recv(len(self._secret)), self._secret):
+                return True
+        self._connections.remove(ready)
+        self._selector.unregister(ready)
+        ready.close()
+        return False
+
+
+def _wait_for_hang(parent: int, timeout: float, observers: Observers, selector: selectors.BaseSelector) -> str | None:
+    """None if the parent ends by itself. Its heartbeats come on standard input."""
+    selector.register(0, selectors.EVENT_READ)
+    silence, due = Silence(parent, parent, timeout), time.monotonic() + SAMPLE_SECONDS
+    while os.getppid() == parent:
+        for key, _ in selector.select(due - time.monotonic()):
+            if isinstance(key.fileobj, socket.socket):
+                if observers.read(key.fileobj):
+                    return "it was given up while its node was silent"
+            elif beats := os.read(0, 1024 * BEAT_BYTES):
+                silence = Silence(parent, int.from_bytes(beats[-BEAT_BYTES:]), timeout)
+                due = time.monotonic() + BEAT_SECONDS + SAMPLE_SECONDS
+                observers.tell(WELL)
+            else:
+                return None
+        if time.monotonic() >= due:
+            if cause := silence.sample():
+                return cause
+            due = time.monotonic() + SAMPLE_SECONDS
+            observers.tell(SUSPECT if silence.is_suspect else WELL)
+    return None
+
+
+def main(name: str, parent: int, listener: int, timeout: float) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # it ends when its parent does
+        signal.signal(number, signal.SIG_IGN)
+    selector = selectors.DefaultSelector()
+    observers = Observers(socket.socket(fileno=listener), os.environb[b"SECRET"], selector)
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the parent has just ended
+        if (cause := _wait_for_hang(parent, timeout, observers, selector)) and os.getppid() == parent:
+            observers.tell(KILLED)
+            try:  # first, because Ray ends a dead worker's children
+                now = time.strftime("%Y-%m-%d %H:%M:%S")
+                print(f"ERROR {now} Killing {name} (pid {parent}): {cause}.", file=sys.stderr, flush=True)
+            finally:
+                os.kill(parent, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
