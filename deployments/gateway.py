@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,11 +12,12 @@ from ray.exceptions import RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from kvferry.cluster.config import STAGES
 from kvferry.cluster.directory import ANSWER_SECONDS, ReplicaDirectory
+from kvferry.cluster.frontends import Frontend
 from kvferry.cluster.kv_transfer import rpc
-from kvferry.cluster.manager_actor import ManagerActor, ManagerSpec, ManagerView
+from kvferry.cluster.manager_actor import ManagerSpec
 from kvferry.cluster.messages import Retire
+from kvferry.cluster.monitor import ClusterMonitor
 from kvferry.cluster.response_store import ResponseStoreClient
 from kvferry.cluster.tasks import spawn
 from kvferry.deployments.access import ApiKey
@@ -33,7 +33,6 @@ from kvferry.deployments.processing.text import Encoded
 from kvferry.deployments.refusals import Unavailable
 from kvferry.deployments.telemetry.record import current_record
 from kvferry.deployments.telemetry.recorder import Recorder
-from kvferry.engine.counters import Counters
 from kvferry.engine.errors import InvalidRequest
 from kvferry.engine.request import Request
 
@@ -54,9 +53,11 @@ class GatewaySpec:
 class Gateway:
     def __init__(self, spec: GatewaySpec) -> None:
         self.model, self.key, self._settings = spec.model, ApiKey(), spec.model.settings
-        self._processor, self._tokenizer, self._detokenizer = Processor(spec.model), spec.tokenizer, spec.detokenizer
+        self._processor = Processor(spec.model)
+        self._tokenizer = Frontend("tokenizer", spec.tokenizer)
+        self._detokenizer = Frontend("detokenizer", spec.detokenizer)
         self.directory = ReplicaDirectory(self._settings.pools, spec.engines, spec.manager.connect())
-        router = Router(self.directory, spec.detokenizer, spec.identities, self._settings.replica_wait_s)
+        router = Router(self.directory, self._detokenizer, spec.identities, self._settings.replica_wait_s)
         limits = self._settings.limits
         self.dispatcher = Dispatcher(router, limits)
         self.admission = self.dispatcher.admission
@@ -64,7 +65,8 @@ class Gateway:
         application = serve.get_replica_context().app_name
         self.response_store = ResponseStoreClient(application, limits.response_store_size, limits.response_store_s)
         self.adapters = AdapterDirectory(spec.model, f"{application}/{min(spec.identities).hex()}")
-        self._manager_pid: int | None = None
+        frontends = [self._tokenizer, self._detokenizer]
+        self.monitor = ClusterMonitor(self.model.name, self.directory, frontends, lambda: self.dispatcher.queued)
         self.key.warn_if_exposed()
 
     async def generate(self, request: InferenceRequest) -> tuple[Reply, Events]:
@@ -103,71 +105,15 @@ class Gateway:
             raise self.model.limits.too_long(len(tokens), 0)
         self.model.limits.check_ids(tokens, "tokens")
         with self.dispatcher.admit(1):
-            return str(await self._ask(self._detokenizer.decode, list(tokens)))
-
-    async def problems(self) -> list[str]:
-        """What keeps a request from being served, or from queueing at a pool that is scaled to zero."""
-        calls = {
-            "tokenizer": self._tokenizer.ping.remote(),
-            "detokenizer": self._detokenizer.ping.remote(),
-            "cache manager": asyncio.wrap_future(self.directory.manager.call(ManagerActor.forget, [])),
-        }
-        answered, _ = await asyncio.gather(
-            asyncio.gather(*map(_answers, calls.values())), spawn(self.directory.refresh())
-        )
-        problems = [f"The {name} doesn't answer." for name, ok in zip(calls, answered, strict=True) if not ok]
-        up = {replica.status.pool for replica in self.directory.serving}
-        failed = {replica.status.pool for replica in self.directory.replicas.values() if replica.status.failure}
-        for stage in STAGES:
-            pools = {name: pool for name, pool in self._settings.pools.items() if pool.does(stage)}
-            if not any(name in up or (pool.min_replicas == 0 and name not in failed) for name, pool in pools.items()):
-                problems.append(f"No engine replica is ready to {stage}.")
-        return problems
-
-    async def cluster(self) -> dict[str, Any]:
-        """`blocks` is null for a replica that the cache manager can't tell of."""
-        view = ManagerView(self._manager_pid or 0, {}, {}, {})
-        await asyncio.shield(spawn(self.directory.refresh()))
-        with suppress(RayError, TimeoutError):
-            async with asyncio.timeout(1):
-                view = await asyncio.wrap_future(self.directory.manager.call(ManagerActor.view))
-        self._manager_pid = view.pid
-        replicas = [
-            {
-                "id": name,
-                "pool": replica.status.pool,
-                "pid": replica.status.pid,
-                "rank_pids": replica.status.rank_pids,
-                "state": "failed" if replica.status.failure else "draining" if replica.is_leaving else "serving",
-                "running": replica.status.running,
-                "waiting": replica.status.waiting,
-                "swapped": view.swapped.get(name, (0, 0))[0],
-                "swap_blocks": view.swapped.get(name, (0, 0))[1],
-                "blocks": view.blocks[name]._asdict() if name in view.blocks else None,
-                "state_slots": view.slots[name]._asdict() if name in view.slots else None,
-            }
-            for name, replica in self.directory.replicas.items()
-        ]
-        gpus = {gpu["uuid"]: gpu for replica in self.directory.replicas.values() for gpu in replica.status.gpus}
-        shown = {"role", "overflow", "min_replicas", "max_replicas"}
-        return {
-            "model": self.model.name,
-            "pools": {name: pool.model_dump(include=shown) for name, pool in self._settings.pools.items()},
-            "queued": self.dispatcher.queued,
-            "replicas": replicas,
-            "gpus": list(gpus.values()),
-            "cache_manager": {"pid": view.pid or None},
-            "tiers": [{"node": node} | sizes for node, sizes in view.tiers.items()],
-            "counters": {field.name: 0 for field in fields(Counters)} | self.directory.counters(),
-        }
+            return str(await self._ask(self._detokenizer, self._detokenizer.handle.decode, list(tokens)))
 
     async def drain(self, name: str) -> bool:
         """False if there is no such replica."""
-        await asyncio.shield(spawn(self.directory.refresh()))
+        await asyncio.shield(spawn(self.directory.refresh(ANSWER_SECONDS)))
         if (replica := self.directory.replicas.get(name)) is None:
             return False
         await rpc.tell(replica.status.address, Retire())
-        await asyncio.shield(spawn(self.directory.refresh()))
+        await asyncio.shield(spawn(self.directory.refresh(ANSWER_SECONDS)))
         self.dispatcher.router.rebalance()
         return True
 
@@ -176,16 +122,16 @@ class Gateway:
             return Encoded([prompt for prompt in request.prompts if isinstance(prompt, list)])
         start = time.monotonic()
         try:
-            encoded: Encoded = await self._ask(self._tokenizer.encode, request)
+            encoded: Encoded = await self._ask(self._tokenizer, self._tokenizer.handle.encode, request)
         finally:
             current_record().tokenizing = start, time.monotonic()
         return encoded
 
-    async def _ask(self, method: DeploymentHandle[Any], argument: Any) -> Any:
+    async def _ask(self, frontend: Frontend, method: DeploymentHandle[Any], argument: Any) -> Any:
         """These calls change nothing, so one that a dying replica took with it is simply made again."""
         for attempt in range(TEXT_ATTEMPTS):
             try:
-                async with asyncio.timeout(self._settings.replica_wait_s):
+                async with asyncio.timeout(self._settings.replica_wait_s), frontend.interruptible():
                     answer = await method.remote(argument)
             except RayTaskError as error:  # it is alive, and would fail again
                 raise RuntimeError("The tokenizer or detokenizer raised an error.") from error
@@ -198,13 +144,3 @@ class Gateway:
                     raise answer
                 return answer
         raise Unavailable("The tokenizer or detokenizer keeps failing. See the server's log.", 503)
-
-
-async def _answers(call: Any) -> bool:
-    try:
-        async with asyncio.timeout(ANSWER_SECONDS):
-            await call
-    except (RayError, RayServeException, TimeoutError):
-        call.cancel()
-        return False
-    return True

@@ -6,6 +6,7 @@ import sys
 from fastapi import FastAPI
 from ray import serve
 
+from kvferry.cluster.liveness.actors import start_heartbeat
 from kvferry.cluster.tasks import spawn
 from kvferry.deployments.gateway import Gateway, GatewaySpec
 from kvferry.deployments.logs import log_to_stderr
@@ -28,8 +29,16 @@ class IngressDeployment(GrpcMethods):
     async def __init__(self, spec: GatewaySpec) -> None:  # type: ignore[misc]
         log_to_stderr()
         sys.setswitchinterval(SWITCH_SECONDS)
+        heartbeat = start_heartbeat("an ingress")
         self.gateway = Gateway(spec)
-        self._tasks = [spawn(self.gateway.dispatcher.watch()), spawn(log_activity(self.gateway.cluster))]
+        monitor = self.gateway.monitor
+        await monitor.update()  # or else a replacement would first report that all is down
+        heartbeat.follow_loop()
+        self._tasks = [
+            spawn(self.gateway.dispatcher.watch()),
+            spawn(monitor.watch()),
+            spawn(log_activity(monitor.cluster)),
+        ]
         if spec.model.settings.frontend_replicas > 1:
             self._tasks.append(spawn(self._follow_other_ingresses()))
 

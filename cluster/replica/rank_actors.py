@@ -8,9 +8,11 @@ from multiprocessing.connection import Listener
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from kvferry.cluster.liveness.actors import start_heartbeat
+from kvferry.cluster.liveness.heartbeat import Contact
 from kvferry.cluster.replica.rank_sockets import RankSocket
 from kvferry.engine.errors import ConfigError, EngineFailure
 from kvferry.engine.execution.executor import Executor, P, RunnerMethod, T
@@ -21,13 +23,18 @@ from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.plan import Plan
 from kvferry.engine.ports import free_port
 
-PING_SECONDS = 10
 EXPORTS = (Runner.export, Runner.export_state)
 
 
 class RankActor(Rank):
+    def __init__(self) -> None:
+        self._heartbeat = start_heartbeat("a tensor-parallel rank")
+
+    def contact(self) -> Contact:
+        return self._heartbeat.contact
+
     def whereabouts(self) -> tuple[str, str, int, int]:
-        """Its node, address, a free port and its pid. A second thread answers this during a step."""
+        """Its node, address, a free port and its pid."""
         return ray.get_runtime_context().get_node_id(), ray.util.get_node_ip_address(), free_port(), os.getpid()
 
     def gpu(self) -> int:
@@ -89,8 +96,8 @@ class RankActors(Executor):
         self._gather([actor.call_over_socket.remote() for actor in self._actors])  # a failure ends the threads' waits
         return [answer.result() for answer in answers]
 
-    def check_health(self) -> None:
-        self._gather([actor.whereabouts.remote() for actor in self._actors], PING_SECONDS)
+    def contacts(self) -> list[Contact]:
+        return self._gather([actor.contact.remote() for actor in self._actors])
 
     def close(self) -> None:
         for actor in self._actors:
@@ -109,12 +116,10 @@ class RankActors(Executor):
         own: Plan = replace(plan, copies=[rank_share(copy, groups, shard) for copy in plan.copies])
         return own
 
-    def _gather(self, pending: list[Any], seconds: float | None = None) -> list[Any]:
+    def _gather(self, pending: list[Any]) -> list[Any]:
         """`ray.get` raises as soon as any rank fails, though the others may be waiting for it."""
         try:
-            return list(ray.get(pending, timeout=seconds))
-        except GetTimeoutError:
-            raise EngineFailure(f"A tensor-parallel rank hasn't answered for {seconds} s.") from None
+            return list(ray.get(pending))
         except RayError as error:
             self.close()
             if isinstance(error, RayTaskError) and isinstance(error.cause, ConfigError):

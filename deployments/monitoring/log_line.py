@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 SECONDS = 10
@@ -12,11 +12,11 @@ LINE = "Running %d, waiting %d, swapped %d. KV in use: %.1f%%. %.1f tokens/s on 
 logger = logging.getLogger(__name__)
 
 
-async def log_activity(look: Callable[[], Awaitable[dict[str, Any]]]) -> None:
+async def log_activity(look: Callable[[], dict[str, Any]]) -> None:
     """`look` gives what /v1/cluster does."""
     tokens, then = None, time.monotonic()
     while True:
-        cluster = await look()
+        cluster = look()
         replicas, generated, now = cluster["replicas"], cluster["counters"]["generated_tokens"], time.monotonic()
         running, waiting, swapped = (sum(each[key] for each in replicas) for key in ("running", "waiting", "swapped"))
         held, total = (sum(each["blocks"][key] for each in replicas if each["blocks"]) for key in ("held", "total"))

@@ -23,9 +23,6 @@ class Executor(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
-    def check_health(self) -> None:  # noqa: B027 - a rank in this process can't die alone
-        """Raise `EngineFailure` if a rank is gone. It may be called while a step runs."""
-
     def run(self, plan: Plan) -> Outcome:
         return self.call(Runner.run, plan)[0]
 

@@ -83,7 +83,7 @@ class GrpcMethods:
     async def _health(self, service: str) -> Health:
         if service not in ("", SERVICE):
             return Health(status=Health.SERVICE_UNKNOWN)
-        return Health(status=Health.NOT_SERVING if await self.gateway.problems() else Health.SERVING)
+        return Health(status=Health.NOT_SERVING if self.gateway.monitor.problems() else Health.SERVING)
 
     async def _pieces(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
         reply, batches = await self.gateway.generate(await translated(translation.generation, request, self._limits))

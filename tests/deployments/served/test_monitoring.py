@@ -25,6 +25,7 @@ def test_metrics_count_what_was_served(server):
     before = samples(server.http.get("/metrics").text)
     for _ in range(2):
         server.stream(prompt=list(range(3000, 3033)), max_tokens=10, ignore_eos=True).result()
+    server.wait_until_idle()
     after = samples(server.http.get("/metrics").text)
     grown = {name.removeprefix("kvferry_"): after[(name,)] - before[(name,)] for name, *labels in after if not labels}
     assert (grown["generated_tokens_total"], grown["prefill_tokens_total"], grown["cached_tokens_total"]) == (
