@@ -120,6 +120,7 @@ class Candidate:
     soft_cap: bool = True
     on_request: bool = False  # `auto` never takes it
     features: tuple[str, ...] = ()  # of `FEATURES`
+    packs: bool = False  # it keeps a quantized checkpoint's weights packed, in the ways that `keeps_packed` says
     invariant: bool = False  # it is batch-invariant always, or with the option `INVARIANT`
 
     def misfit(self, needs: Needs, gpu: Gpu | None) -> str | None:
@@ -195,7 +196,13 @@ _CUDA_EXTRA = f"{PIP_INSTALL} '.[cuda]'"
 _ALL = tuple(FEATURES)
 _STATIC = tuple(feature for feature in FEATURES if feature not in ("delta_net", "lora"))
 _PLAIN = Candidate(
-    "reference", "cuda", "kvferry.kernels.cuda.backend:with_reference", options=_FUSIONS, features=_ALL, fp8_kv=True
+    "reference",
+    "cuda",
+    "kvferry.kernels.cuda.backend:with_reference",
+    options=_FUSIONS,
+    features=_ALL,
+    fp8_kv=True,
+    packs=True,
 )
 _LIBRARY = replace(
     _PLAIN,
@@ -299,10 +306,13 @@ BUILT_IN = (
         packages=("llvmlite",),
         install=f"{PIP_INSTALL} llvmlite",
         machines=("x86_64", "amd64", "aarch64", "arm64"),
+        packs=True,
         invariant=True,
         features=_ALL,
     ),
-    Candidate("reference", "cpu", "kvferry.kernels.reference.backend:open_backend", features=_ALL, fp8_kv=True),
+    Candidate(
+        "reference", "cpu", "kvferry.kernels.reference.backend:open_backend", features=_ALL, fp8_kv=True, packs=True
+    ),
 )
 
 

@@ -55,11 +55,22 @@ def _needs(resolved: ResolvedConfig) -> dict[str, str]:
         per_token += f" inside the window of {window:,}, {format_size(beyond)} beyond it"
     rows = {
         "Weights": f"{format_size(sum(weights))}, at most {format_size(max(weights))} a rank",
+        **_quantization(resolved),
         "KV per token": per_token,
     }
     if state := resolved.state_shape(Shard()):
         rows["State"] = f"{format_size(state.slot_bytes)} for each sequence or snapshot"
     return rows
+
+
+def _quantization(resolved: ResolvedConfig) -> dict[str, str]:
+    method = resolved.settings.quantization or (resolved.quantization and resolved.quantization.method)
+    if resolved.footprints:
+        kinds = {packing.element.removeprefix("u") for each in resolved.footprints for _, packing in each.packings}
+        return {"Quantization": f"{method}, kept in {' and '.join(sorted(kinds))}"} if kinds else {}
+    if resolved.settings.quantization:
+        return {"Quantization": f"{method}, rounded as it loads"}
+    return {"Quantization": f"{method}, widened as it loads"} if method else {}
 
 
 def _capacity(resolved: ResolvedConfig, pool: PoolSettings, memory: int | None) -> dict[str, str]:

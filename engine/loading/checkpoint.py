@@ -12,9 +12,20 @@ import torch
 from torch import Tensor
 
 from kvferry.engine.errors import ConfigError
-from kvferry.engine.loading.tensors import StoredTensors
+from kvferry.engine.loading.tensors import FLOATS, StoredTensors
 
-DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
 REMAP_BYTES = 32 << 20
 COMPARED_AT_ONCE = 1 << 20  # weights
 LFS_POINTER = b"version https://git-lfs"
@@ -22,8 +33,9 @@ LFS_POINTER = b"version https://git-lfs"
 
 class WeightFile(Protocol):
     shapes: dict[str, tuple[int, ...]]
+    dtypes: dict[str, str]
 
-    def read(self, name: str, rows: range, columns: range | None) -> Tensor: ...
+    def read(self, name: str, width: int, rows: range, columns: range) -> Tensor: ...
 
 
 class SafetensorsFile:
@@ -38,18 +50,15 @@ class SafetensorsFile:
                 self._entries = json.loads(file.read(min(self._start, size, 100 << 20) - 8))
             self._entries.pop("__metadata__", None)
             self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
+            self.dtypes = {name: entry["dtype"] for name, entry in self._entries.items()}
             needed = self._start + max((entry["data_offsets"][1] for entry in self._entries.values()), default=0)
         except (ValueError, KeyError, TypeError, AttributeError):
             raise _damaged(path, "its header is unreadable") from None
         if size < needed:
             raise _damaged(path, f"it has {size:,} of its {needed:,} bytes")
 
-    def read(self, name: str, rows: range, columns: range | None) -> Tensor:
-        entry, shape = self._entries[name], self.shapes[name]
-        if entry["dtype"] not in DTYPES:
-            raise _quantized(name, entry["dtype"])
-        dtype, width = DTYPES[entry["dtype"]], shape[-1] if len(shape) > 1 else 1
-        columns = columns or range(width)
+    def read(self, name: str, width: int, rows: range, columns: range) -> Tensor:
+        entry, dtype = self._entries[name], DTYPES[self.dtypes[name]]
         result = torch.empty(len(rows), len(columns), dtype=dtype)
         # Whole rows lie together in the file. Parts of rows take a read each.
         runs = result.view(torch.uint8).numpy().reshape(1 if len(columns) == width else len(rows), -1)
@@ -58,7 +67,7 @@ class SafetensorsFile:
                 offset = self._start + entry["data_offsets"][0] + (row * width + columns.start) * dtype.itemsize
                 if os.preadv(file.fileno(), [run.data], offset) < len(run):
                     raise _damaged(self._path, f"{name} is cut short")
-        return result if len(shape) > 1 else result[:, 0]
+        return result
 
 
 class PickledFile:
@@ -68,16 +77,15 @@ class PickledFile:
         self._path, self._mappable = path, zipfile.is_zipfile(path)  # the oldest format is read whole
         self._open()
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self._tensors.items()}
+        names = {dtype: name for name, dtype in DTYPES.items()}
+        self.dtypes = {name: names.get(tensor.dtype, str(tensor.dtype)) for name, tensor in self._tensors.items()}
 
-    def read(self, name: str, rows: range, columns: range | None) -> Tensor:
+    def read(self, name: str, width: int, rows: range, columns: range) -> Tensor:
         if self._mappable and self._touched > REMAP_BYTES:  # a new mapping lets go of the pages read so far
             self._open()
-        tensor = self._tensors[name]
-        part = (tensor.flatten(0, -2) if tensor.ndim > 2 else tensor)[rows.start : rows.stop]
-        if part.dtype not in DTYPES.values():
-            raise _quantized(name, str(part.dtype))
+        part = self._tensors[name].reshape(-1, width)[rows.start : rows.stop]
         self._touched += part.nbytes
-        return (part[:, columns.start : columns.stop] if columns else part).clone()
+        return part[:, columns.start : columns.stop].clone()
 
     def _open(self) -> None:
         try:
@@ -98,13 +106,24 @@ class Checkpoint:
 
     def __init__(self, paths: Sequence[Path], prefix: str) -> None:
         self._files: dict[str, WeightFile] = {name: file for file in map(_open, paths) for name in file.shapes}
-        self.tensors = StoredTensors({name: file.shapes[name] for name, file in self._files.items()}, prefix)
+        shapes = {name: file.shapes[name] for name, file in self._files.items()}
+        self.tensors = StoredTensors(shapes, {name: file.dtypes[name] for name, file in self._files.items()}, prefix)
 
     def read(self, name: str, rows: range, columns: range | None = None) -> Tensor:
-        """All but a tensor's last dimension count as its rows. The ranges may have steps."""
-        stored = self.tensors.spelling(name) or name
-        data = self._files[stored].read(stored, _unbroken(rows), columns and _unbroken(columns))[:: rows.step]
-        return data[:, :: columns.step] if columns else data
+        """Floats. All but a tensor's last dimension count as its rows. The ranges may have steps."""
+        shape = self.tensors.shape(name) or ()
+        assert self.tensors.dtype(name) in FLOATS, "`Storage.fit` has checked it"
+        return (
+            self.read_stored(name, shape[-1], rows, columns)
+            if len(shape) > 1
+            else self.read_stored(name, 1, rows)[:, 0]
+        )
+
+    def read_stored(self, name: str, width: int, rows: range, columns: range | None = None) -> Tensor:
+        """Of a tensor of any type, taken as [rows, width]. A type of 8 bits comes as bytes."""
+        stored, columns = self.tensors.spelling(name) or name, columns or range(width)
+        data = self._files[stored].read(stored, width, _unbroken(rows), _unbroken(columns))
+        return (data.view(torch.uint8) if data.itemsize == 1 else data)[:: rows.step, :: columns.step]
 
     def are_equal(self, first: str, second: str) -> bool:
         """Whether two matrices of one shape hold the same values."""
@@ -123,10 +142,6 @@ def _open(path: Path) -> WeightFile:
         if file.read(len(LFS_POINTER)) == LFS_POINTER:
             raise ConfigError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
     return SafetensorsFile(path) if path.suffix == ".safetensors" else PickledFile(path)
-
-
-def _quantized(name: str, dtype: str) -> ConfigError:
-    return ConfigError(f"{name} is stored as {dtype}. Use a checkpoint that isn't quantized.")
 
 
 def _damaged(path: Path, reason: str) -> ConfigError:

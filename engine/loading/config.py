@@ -17,13 +17,9 @@ from kvferry.engine.models.spec import ModelSpec
 LAYER_TYPES = ("full_attention", "sliding_attention")
 HYBRID_LAYER_TYPES = ("full_attention", "linear_attention")
 GENERATING = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")  # how the names of such architectures end
-MODELOPT = "hf_quant_config.json"  # where NVIDIA's checkpoints may say that they are quantized
-QUANTIZED = "so it is quantized. Use its bfloat16, float16 or float32 original"
 # Keys that change the result in any family, with what follows if one is set.
 UNSUPPORTED = {
-    "quantization_config": QUANTIZED,
-    "compression_config": QUANTIZED,
-    "quantization": QUANTIZED,
+    "quantization": "so it is quantized as by MLX, which kvferry can't read. Use its 16-bit original",
     "per_layer_config": "and kvferry's layers share one config. Use another model",
     "attention_chunk_size": "and kvferry has no chunked attention. Use another model",
     "kv_sharing_modes": "and each of kvferry's layers has its own KV. Use another model",
@@ -31,7 +27,7 @@ UNSUPPORTED = {
 }
 # Keys outside the config classes that are read elsewhere, or that say nothing of the computation.
 HARMLESS = {
-    *("pretraining_tp", "max_window_layers"),
+    *("pretraining_tp", "max_window_layers", "quantization_config", "compression_config"),
     *("model_type", "auto_map", "head_dim", "is_causal", "sliding_window_pattern", "transformers_weights"),
     *("original_max_position_embeddings", "gradient_checkpointing", "task_specific_params", "cache_implementation"),
     *("n_ctx", "prefix", "activation_dropout", "is_llama_config", "transformers.js_config", "unsloth_version"),
@@ -61,8 +57,6 @@ def read_config(source: ModelSource, overrides: Mapping[str, Any] | None = None)
         )
     raw = overridden(read_json(folder / "config.json"), overrides or {})
     _check_keys(model, raw)
-    if method := (source.settings(MODELOPT).get("quantization") or {}).get("quant_algo"):
-        raise ConfigError(f"'{model}' has {method} in its {MODELOPT}, {QUANTIZED}.")
     try:
         with tempfile.TemporaryDirectory() as copy:  # as keywords, overrides would miss the reading of older keys
             Path(copy, "config.json").write_text(json.dumps(raw))
@@ -123,10 +117,7 @@ def _check_keys(model: str, raw: dict[str, Any]) -> None:
         raise _other_architecture(model, raw.get("architectures"), raw.get("model_type"))
     for key, consequence in UNSUPPORTED.items():
         if raw.get(key) and not (key == "per_layer_config" and _only_heads_differ(raw)):
-            method = raw[key].get("quant_method") if isinstance(raw[key], dict) else None
-            raise ConfigError(
-                f"'{model}' has {key}{f' ({method})' if method else ''} in its config.json, {consequence}."
-            )
+            raise ConfigError(f"'{model}' has {key} in its config.json, {consequence}.")
     if raw.get("is_causal") is False:
         raise ConfigError(f"'{model}' has is_causal: false, and kvferry runs causal models. Use one of those.")
 

@@ -16,6 +16,7 @@ from kvferry.engine.loading.digests import file_digest
 from kvferry.engine.loading.exports import export_files
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.loading.source import ModelSource
+from kvferry.engine.loading.tensors import FLOATS
 from kvferry.engine.loading.weight_files import INDEX, PICKLED, SAFETENSORS, main_file, weight_files
 from kvferry.engine.models.layers.attention import AttentionSpec
 from kvferry.engine.models.layers.mlp import MlpSpec
@@ -32,10 +33,20 @@ def model_identity(resolved: ResolvedConfig) -> bytes:
         weights = [file_digest(path) for path in (export_files(source) if source.export else weight_files(source))]
     else:
         weights = [f"commit {source.revision}", *_choice_of_file(source)]
-    if settings.quantization:
+    if resolved.quantization and _stores_codes(resolved):
+        weights.append(f"stored as {resolved.quantization.text}")
+    if settings.quantization == "fp8":
+        weights.append("weights in fp8")
+    elif settings.quantization:
         weights.append(f"weights in {settings.quantization}{', in groups' if resolved.platform.group_scales else ''}")
     weights += ["KV in u8"] if settings.kv_cache_dtype == "u8" else []
     return hashlib.sha256(f"({encode_spec(resolved.spec)}, {weights!r})".encode()).digest()
+
+
+def _stores_codes(resolved: ResolvedConfig) -> bool:
+    """A release could load floats that had a stray hf_quant_config.json beside them."""
+    tensors = resolved.known_tensors()
+    return not tensors or not set(tensors.dtypes.values()) <= set(FLOATS)
 
 
 def encode_spec(spec: ModelSpec) -> str:

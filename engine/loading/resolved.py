@@ -1,6 +1,7 @@
 """A model and its settings with every `auto` settled, from the config alone."""
 
 import logging
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,8 +14,13 @@ from kvferry.engine.loading.checkpoint import Checkpoint
 from kvferry.engine.loading.config import describe, is_bare, read_config
 from kvferry.engine.loading.embedding import MODULES
 from kvferry.engine.loading.exports import check_export, export_files
+from kvferry.engine.loading.footprint import Footprint, footprint
 from kvferry.engine.loading.generation import GenerationConfig, read_generation_config
+from kvferry.engine.loading.quantization import read_quantization, rounding
+from kvferry.engine.loading.schemes.base import Quantization
 from kvferry.engine.loading.source import ModelSource
+from kvferry.engine.loading.storage import Storage
+from kvferry.engine.loading.tensors import StoredTensors
 from kvferry.engine.loading.weight_files import main_file, stored_tensors, weight_files
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.sources import MatrixSource
@@ -41,6 +47,7 @@ class ResolvedConfig:
     kv_dtype: torch.dtype
     generation: GenerationConfig
     tokenizer_source: ModelSource
+    quantization: Quantization | None = None  # the checkpoint's. That of `settings` is done as the weights load
 
     @classmethod
     def of(cls, model: str, settings: EngineSettings) -> "ResolvedConfig":
@@ -48,13 +55,15 @@ class ResolvedConfig:
         settings = settings.model_copy(update={"tensor_parallel_size": settings.tensor_parallel_size or 1})
         source = ModelSource(model, settings.revision).pinned()
         config = read_config(source, settings.hf_overrides)
+        quantization = read_quantization(source, settings.hf_overrides)
+        settings = settings.model_copy(update={"quantization": rounding(settings.quantization, quantization, model)})
         spec = _without_absent_head(describe(config, model), config, source, settings.load_format == "dummy")
         if settings.max_model_len and settings.max_model_len > spec.context:
             raise ConfigError(
                 f"max_model_len is {settings.max_model_len:,}, but the model's context is {spec.context:,} tokens. "
                 "Lower max_model_len."
             )
-        dtype = _choose_dtype(settings.dtype, config.dtype, spec)
+        dtype = _choose_dtype(settings.dtype, config.dtype or (torch.bfloat16 if quantization else None), spec)
         platform = choose_platform(settings.device, settings.attention_backend)
         settings = _fitted(settings, platform, spec, dtype, source)
         kv_name = settings.kv_cache_dtype.replace("u8", "uint8").replace("fp8", FP8_NAME)
@@ -64,7 +73,7 @@ class ResolvedConfig:
         tokenizer = source
         if settings.tokenizer not in (None, model):
             tokenizer = ModelSource(str(settings.tokenizer), first_file="tokenizer_config.json").pinned()
-        return cls(source, settings, spec, platform, dtype, kv_dtype, generation, tokenizer)
+        return cls(source, settings, spec, platform, dtype, kv_dtype, generation, tokenizer, quantization)
 
     def check_checkpoint(self) -> None:
         """Compare it with its config, before any weight is read or downloaded."""
@@ -75,7 +84,34 @@ class ResolvedConfig:
         if self.source.export:
             check_export(self.source)
         elif tensors := stored_tensors(self.source, self.spec):
-            tensors.fit(self.spec, self.source.model)
+            self.storage(tensors).fit(self.spec)
+
+    def storage(self, tensors: StoredTensors | None) -> Storage:
+        to_fp8 = self.settings.quantization == "fp8"
+        return Storage(self.source.model, self.spec.names.prefix, self.quantization, tensors, to_fp8)
+
+    def known_tensors(self) -> StoredTensors | None:
+        """Of a quantized checkpoint, if they can be had without a download. A plan needs only a config."""
+        with suppress(ConfigError):
+            if self.quantization and self.settings.load_format != "dummy":
+                return stored_tensors(self.source, self.spec)
+        return None
+
+    @property
+    def may_pack(self) -> bool:
+        return _may_pack(self.platform, self.settings)
+
+    @cached_property
+    def footprints(self) -> list[Footprint]:
+        """Of each rank, or none if no weight stays packed."""
+        if not (self.may_pack and (self.quantization or self.settings.quantization == "fp8")):
+            return []
+        storage = self.storage(self.known_tensors())
+        spec = storage.fit(self.spec) if storage.tensors else self.spec
+        if spec.tied_head != self.spec.tied_head and not storage.has_own_head(spec):
+            spec = self.spec  # it is most likely a copy of the embedding
+        maps = (storage.weight_map(spec, shard) for shard in self.shards)
+        return [footprint(storage, each, spec.tied_head, self.dtype.itemsize) for each in maps]
 
     def limits(self, max_model_len: int, more_eos_ids: frozenset[int]) -> Limits:
         generation, spec = self.generation, self.spec
@@ -117,6 +153,8 @@ class ResolvedConfig:
         needs = Needs(*first, block_size, _name(self.dtype), _name(self.kv_dtype))
         needs = replace(needs, features=_features(self.spec, self.settings), other_heads=tuple(others))
         needs = replace(needs, batch_invariant=self.settings.batch_invariant)
+        if self.footprints:
+            needs = replace(needs, packings=self.footprints[shard.rank].packings)
         if state := self.state_shape(shard):
             needs = replace(needs, state=astuple(state)[1:])
         masks = {(bool(each.window), bool(each.soft_cap)) for each in attention}
@@ -161,6 +199,8 @@ class ResolvedConfig:
         """Of each rank."""
         if self.source.export:
             return [sum(path.stat().st_size for path in export_files(self.source))]
+        if self.footprints:
+            return [each.size for each in self.footprints]
         maps, bits = [WeightMap(self.spec, shard) for shard in self.shards], self.settings.weight_bits
         if not bits or not self.platform.group_scales:
             return [each.parameters * (1 if bits else self.dtype.itemsize) for each in maps]
@@ -187,13 +227,17 @@ def _fitted(
         if not all(each.lack(features) for each in on_device):
             subject, remedy = f"attention_backend '{name}'", "Leave attention_backend at auto"
         raise ConfigError(f"{subject} can't serve '{source.model}': {lacks[0]}. {remedy}.")
+    if settings.quantization == "fp8" and not _may_pack(platform, settings):
+        raise ConfigError(
+            f"quantization 'fp8' doesn't run on device '{platform.name}'. Remove it, or set device to cpu or cuda."
+        )
     wants = Wants(
         model=source.model,
         ranks=settings.tensor_parallel_size,
         block_size=settings.block_size if "block_size" in settings.model_fields_set else platform.block_size,
         dtype=_name(dtype),
         kv_cache_dtype=settings.kv_cache_dtype,
-        quantization=settings.quantization,
+        quantization=settings.quantization if settings.weight_bits else None,
         enforce_eager=settings.enforce_eager,
         dummy_weights=settings.load_format == "dummy",
         is_export=bool(source.export),
@@ -210,6 +254,12 @@ def _fitted(
 
 def _features(spec: ModelSpec, settings: EngineSettings) -> tuple[str, ...]:
     return tuple(sorted(spec.features | ({"lora"} if settings.enable_lora else set())))
+
+
+def _may_pack(platform: Platform, settings: EngineSettings) -> bool:
+    """Whether a back end that may be chosen keeps quantized weights as small as they are stored."""
+    on_device = (each for each in candidates() if each.device == platform.name)
+    return any(each.packs for each in on_device if settings.attention_backend in ("auto", each.name))
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -234,6 +284,6 @@ def _without_absent_head(spec: ModelSpec, config: Any, source: ModelSource, dumm
         if dummy or MODULES not in source.names():
             return spec
         tensors = stored_tensors(source, spec) or Checkpoint(weight_files(source), spec.names.prefix).tensors
-        if tensors.shape(f"{spec.names.head}.weight"):
+        if tensors.weight_shape(f"{spec.names.head}.weight"):
             return spec
     return replace(spec, names=replace(spec.names, head=None))

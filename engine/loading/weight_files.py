@@ -68,7 +68,8 @@ def stored_tensors(source: ModelSource, spec: ModelSpec) -> StoredTensors | None
         logger.debug("Can't read the tensors' shapes from the hub: %s", error)
         return None
     shapes = {name: tuple(tensor.shape) for header in headers for name, tensor in header.tensors.items()}
-    return StoredTensors(shapes, spec.names.prefix) if shapes else None
+    dtypes = {name: str(tensor.dtype) for header in headers for name, tensor in header.tensors.items()}
+    return StoredTensors(shapes, dtypes, spec.names.prefix) if shapes else None
 
 
 def _parts(source: ModelSource, main: str) -> list[str]:

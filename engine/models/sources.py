@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from kvferry.engine.models.shard import Shard, Span
 
 Shape = tuple[int, ...]
+Role = Literal["layer", "head", "table"]  # a head is any product outside the layers, and a table is looked up in
 NEVER_QUANTIZED = 16  # as `least_bits`
 
 
@@ -34,6 +36,7 @@ class MatrixSource:
     pieces: tuple[Piece, ...]  # one below the other, or else the two parts of a gated matrix
     gated: bool = False
     least_bits: int = 4  # when the model is quantized
+    role: Role = "layer"
 
     @property
     def outputs(self) -> int:

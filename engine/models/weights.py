@@ -72,7 +72,10 @@ def _outside_layers(spec: ModelSpec, shard: Shard) -> dict[str, Source]:
     ):
         if module:
             pieces[key] = Piece(f"{module}.weight", shape, range(shape[0]), range(shape[1]))
-    sources: dict[str, Source] = {key: MatrixSource((piece,), least_bits=8) for key, piece in pieces.items()}
+    sources: dict[str, Source] = {
+        key: MatrixSource((piece,), least_bits=8, role="table" if key in ("embedding", "positions") else "head")
+        for key, piece in pieces.items()
+    }
     if names.final_norm:
         sources["final_norm"] = NormSource(names.final_norm, hidden, spec.layer_norm)
     return sources

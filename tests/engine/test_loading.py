@@ -111,7 +111,7 @@ def test_the_identity_follows_the_weights_and_config_but_not_the_folder_or_devic
             "MambaForCausalLM.*Use a causal model of: gemma2",
         ),
         ({"architectures": ["LlamaForSequenceClassification"]}, "can't run"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized by hqq"),
         ({"hidden_act": "mish"}, "activation 'mish'"),
         ({"intermediate_size": 101}, r"has the shape \[100, 72\], not \[101, 72\]"),
     ],

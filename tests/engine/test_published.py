@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import hashlib
-import json
 import re
 import shutil
 from pathlib import Path
@@ -249,6 +248,10 @@ def test_a_wrapped_config_takes_overrides_and_gives_the_text_model_its_end_token
         ("Qwen--Qwen3.5-35B-A3B", ["34.7 billion parameters (3.45 billion active)", "20KiB", "slots"]),
         ("google--gemma-4-26B-A4B", ["25.2 billion parameters (3.84 billion active)", "window of 1,024"]),
         ("mistralai--Mixtral-8x7B-v0.1", ["46.7 billion parameters (12.9 billion active)", "128KiB"]),
+        ("Qwen--Qwen3-30B-A3B-FP8", ["Weights       29.9GiB", "fp8, kept in e4m3"]),
+        ("nvidia--Gemma-4-31B-IT-NVFP4", ["Weights       29.6GiB", "modelopt, kept in e2m1"]),
+        ("nvidia--Llama-3.1-70B-Instruct-FP8", ["Weights       67.7GiB", "modelopt, kept in e4m3"]),
+        ("openai--gpt-oss-20b", ["bfloat16", "Weights       12.9GiB", "mxfp4, kept in e2m1"]),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -259,27 +262,16 @@ def test_a_published_config_is_planned_without_a_warning(name, phrases, capsys, 
     assert not our_warnings(caplog)
 
 
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [
-        ("Qwen--Qwen3-30B-A3B-FP8", r"quantization_config \(fp8\)"),
-        ("deepseek-ai--DeepSeek-V3", "architecture DeepseekV3ForCausalLM"),
-        ("nvidia--Gemma-4-31B-IT-NVFP4", "quantized"),
-        ("nvidia--Llama-3.1-70B-Instruct-FP8", "quantized"),
-        ("openai--gpt-oss-20b", r"quantization_config \(mxfp4\).* bfloat16"),
-    ],
-)
-def test_a_published_config_is_refused_with_the_cause(name, cause):
-    with pytest.raises(ConfigError, match=cause):
-        resolved(published(name))
+def test_a_published_config_is_refused_with_the_cause():
+    with pytest.raises(ConfigError, match="architecture DeepseekV3ForCausalLM"):
+        resolved(published("deepseek-ai--DeepSeek-V3"))
 
 
 @pytest.mark.parametrize(
     ("file", "name"), [("qwen3.5-27b", "Qwen--Qwen3.5-27B"), ("gpt-oss-20b", "openai--gpt-oss-20b")]
 )
 def test_a_gpu_config_fits_one_80_gb_card(file, name, tmp_path, capsys, caplog):
-    config = json.loads((published(name) / "config.json").read_text())
-    edit_json(tmp_path / "config.json", **{key: config[key] for key in config.keys() - {"quantization_config"}})
+    shutil.copy(published(name) / "config.json", tmp_path)
     path = ROOT / "configs" / f"{file}.yaml"
     model = ServeFile.of(str(path)).args["model"]
     (tmp_path / "serve.yaml").write_text(path.read_text().replace(f"model: {model}", f"model: {tmp_path}"))

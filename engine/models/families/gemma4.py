@@ -6,7 +6,7 @@ from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.families.llama import activation, biased_attention
 from kvferry.engine.models.families.qwen import HEAD_NORMS
 from kvferry.engine.models.layers.attention import AttentionSpec
-from kvferry.engine.models.layers.experts import ExpertsSpec, stacked
+from kvferry.engine.models.layers.experts import ExpertsSpec, one_by_one, stacked
 from kvferry.engine.models.layers.gemma4 import Gemma4FeedForwardSpec, LayerEmbedding
 from kvferry.engine.models.layers.mlp import MlpSpec
 from kvferry.engine.models.rotary import Rotary
@@ -71,7 +71,7 @@ def _feed_forward(config: Any, number: int) -> Gemma4FeedForwardSpec:
             top_k=config.top_k_experts or 0,
             size=config.moe_intermediate_size,
             activation=kind,
-            layouts=(stacked("router.proj", "experts"),),
+            layouts=(stacked("router.proj", "experts"), one_by_one("router.proj", "experts")),
             scales="router.per_expert_scale",
         )
     if config.hidden_size_per_layer_input:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from kvferry.engine.models.families.llama import biased_attention, llama_like
-from kvferry.engine.models.layers.experts import ExpertsSpec, stacked
+from kvferry.engine.models.layers.experts import ExpertsSpec, one_by_one, stacked
 from kvferry.engine.models.spec import ModelSpec
 from kvferry.kernels.operands import Clamp
 
@@ -15,7 +15,10 @@ def gpt_oss(config: Any) -> ModelSpec:
         top_k=config.num_experts_per_tok,
         size=config.intermediate_size,
         activation=Clamp(float(config.swiglu_limit), float(config.swiglu_alpha)),
-        layouts=(stacked("mlp.router", "mlp.experts", transposed=True, interleaved=True),),
+        layouts=(
+            stacked("mlp.router", "mlp.experts", transposed=True, interleaved=True),
+            one_by_one("mlp.router", "mlp.experts"),
+        ),
         bias=True,
     )
     spec = llama_like(config, biased_attention(config, sinks="self_attn.sinks"), experts)

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.models.families.llama import activation, biased_attention, llama_like, mlp
-from kvferry.engine.models.layers.experts import ExpertLayout, ExpertsSpec, stacked
+from kvferry.engine.models.layers.experts import ExpertLayout, ExpertsSpec, one_by_one, stacked
 from kvferry.engine.models.layers.part import PartSpec
 from kvferry.engine.models.spec import ModelSpec
 
@@ -13,6 +13,8 @@ GATE_AND_UP = "block_sparse_moe.input_linear.weight"
 LAYOUTS = (
     ExpertLayout("block_sparse_moe.router.layer", GATE_AND_UP, GATE_AND_UP, "block_sparse_moe.output_linear.weight"),
     stacked("block_sparse_moe.router", "block_sparse_moe.experts"),
+    one_by_one("block_sparse_moe.router", "block_sparse_moe.experts"),
+    one_by_one("block_sparse_moe.router.layer", "block_sparse_moe.experts"),
 )
 
 

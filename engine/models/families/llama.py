@@ -105,6 +105,8 @@ def mixtral(config: Any) -> ModelSpec:
         one_by_one("block_sparse_moe.gate", "block_sparse_moe.experts", "w1", "w3", "w2"),
         stacked("block_sparse_moe.gate", "block_sparse_moe.experts"),
         stacked("mlp.gate", "mlp.experts"),
+        one_by_one("mlp.gate", "mlp.experts"),
+        one_by_one("block_sparse_moe.gate", "block_sparse_moe.experts"),
     )
     experts = ExpertsSpec(
         experts=config.num_local_experts,

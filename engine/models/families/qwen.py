@@ -13,7 +13,7 @@ from kvferry.engine.models.spec import ModelSpec
 
 HEAD_NORMS = {"q_norm": "self_attn.q_norm", "k_norm": "self_attn.k_norm"}
 LAYOUTS = (
-    one_by_one("mlp.gate", "mlp.experts", "gate_proj", "up_proj", "down_proj"),
+    one_by_one("mlp.gate", "mlp.experts"),
     stacked("mlp.gate", "mlp.experts"),
     stacked("mlp.gate", "mlp.experts", transposed=True),  # Qwen3-VL, as it was published
 )

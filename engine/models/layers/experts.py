@@ -38,7 +38,9 @@ def stacked(router: str, module: str, transposed: bool = False, interleaved: boo
 
 
 def one_by_one(router: str, module: str, *projections: str) -> ExpertLayout:
-    gate, up, down = (f"{module}.{{}}.{projection}.weight" for projection in projections)
+    """Quantizing tools write every family's experts so, with the default names."""
+    names = projections or ("gate_proj", "up_proj", "down_proj")
+    gate, up, down = (f"{module}.{{}}.{name}.weight" for name in names)
     return ExpertLayout(router, gate, up, down)
 
 
@@ -105,9 +107,8 @@ class ExpertsSpec(PartSpec):
 
         def piece(name: str, shape: tuple[int, int], rows: range, columns: range, bias: bool) -> Piece:
             tensor, place = layer.prefix + name.format(number), None if "{}" in name else (number, self.experts)
-            return Piece(
-                tensor, shape, rows, columns, f"{tensor}_bias" if bias else None, layout.transposed, None, place
-            )
+            bias_name = f"{tensor}_bias" if place else f"{tensor.removesuffix('.weight')}.bias"
+            return Piece(tensor, shape, rows, columns, bias_name if bias else None, layout.transposed, None, place)
 
         outputs = range(self.size * (1 + (layout.gate == layout.up)))
         parts = (outputs[::2], outputs[1::2]) if layout.interleaved else (outputs[: self.size], outputs[-self.size :])

@@ -1,0 +1,1 @@
+"""The ways in which checkpoints store quantized weights, one file each."""
