@@ -113,15 +113,15 @@ class Candidate:
     newest: tuple[int, int] = (99, 9)
     dtypes: tuple[str, ...] = (*HALVES, "float32")
     converts_kv: bool = True  # it reads a cache of another type than the queries'
-    fp8_kv: bool = False
     widens_bfloat16: bool = True  # it reads a bfloat16 cache on a processor that has no such instructions
     head_dims: Container[int] = range(1, 1 << 16)
     block_multiple: int = 16
     soft_cap: bool = True
     on_request: bool = False  # `auto` never takes it
     features: tuple[str, ...] = ()  # of `FEATURES`
-    packs: bool = False  # it keeps a quantized checkpoint's weights packed, in the ways that `keeps_packed` says
     invariant: bool = False  # it is batch-invariant always, or with the option `INVARIANT`
+    fp8_kv: bool = False
+    packs: bool = False  # it keeps a quantized checkpoint's weights packed, in the ways that `keeps_packed` says
 
     def misfit(self, needs: Needs, gpu: Gpu | None) -> str | None:
         """Why it can't serve this model on this hardware, whatever is installed."""
