@@ -1,5 +1,5 @@
 # gpt-oss-20b on one 80 GB GPU a replica, or on several smaller ones.
-# openai/gpt-oss-20b holds MXFP4 weights, which kvferry refuses. This copy has them in bfloat16.
+# Its experts stay in MXFP4, as they are published.
 http_options: {host: 127.0.0.1, port: 8000}
 grpc_options: {port: 9000, grpc_servicer_functions: [kvferry.deployments.grpc.service.add_to_server]}
 
@@ -17,7 +17,7 @@ applications:
     import_path: kvferry.deployments.app:build
     runtime_env: {env_vars: *fast}
     args:
-      model: lmsys/gpt-oss-20b-bf16
+      model: openai/gpt-oss-20b
       served_model_name: gpt-oss-20b
       engine:
         dtype: bfloat16
@@ -25,7 +25,7 @@ applications:
       pools:
         gpu:
           device: cuda
-          tensor_parallel_size: auto  # the fewest GPUs that hold 39 GiB of weights and a useful cache
+          tensor_parallel_size: auto  # the fewest GPUs that hold 13 GiB of weights and a useful cache
           min_replicas: 1
           max_replicas: 4
           target_queue_depth: 4  # waiting requests for each replica

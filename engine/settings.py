@@ -14,6 +14,11 @@ from kvferry.engine.sizes import GIB, Size, Tokens
 from kvferry.kernels.registry import DeviceName, candidates, ranks_are_threads
 
 Precision = Literal["auto", "bfloat16", "float16", "float32"]
+Rounding = Literal["fp8", "int8", "int4"]
+StoredMethod = Literal[
+    "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin", "auto_gptq", "moe_wna16", "compressed-tensors",
+    "modelopt", "modelopt_fp4", "modelopt_mixed", "mxfp4", "gpt_oss_mxfp4",
+]  # fmt: skip
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 DTYPE_ALIASES |= dict.fromkeys(("fp8_e4m3", "fp8_e5m2", "fp8_per_token_head"), "fp8")
 GENERATION_CONFIGS = ("auto", "none", "vllm")
@@ -125,8 +130,9 @@ class EngineSettings(Settings):
     kv_cache_dtype: Literal[Precision, "fp8", "u8"] = "auto"
     """The type of cached keys and values. `auto` follows `dtype`. `fp8` is for CUDA, and `u8` for the CPU and
     OpenVINO."""
-    quantization: Literal["int8", "int4"] | None = None
-    """Rounds the weights as they load: `int8` on the CPU or OpenVINO, `int4` on the CPU."""
+    quantization: Literal[Rounding, StoredMethod] | None = None
+    """Rounds 16-bit weights as they load: `fp8` on a GPU or the CPU, `int8` on the CPU or OpenVINO, `int4` on the CPU.
+    A quantized checkpoint needs no setting. vLLM's name for its method, such as `awq`, is accepted."""
     attention_backend: str = "auto"
     """`flash-attn-4`, `flash-attn`, `flashinfer`, `triton` or `xformers` on a GPU, `cpu` (the fast path), or
     `reference` (plain PyTorch). `auto` takes the first of these that fits and passes its self-test.
@@ -168,7 +174,7 @@ class EngineSettings(Settings):
 
     @property
     def weight_bits(self) -> int | None:
-        return int(self.quantization.removeprefix("int")) if self.quantization else None
+        return {"int8": 8, "int4": 4}.get(self.quantization or "")
 
     @property
     def in_one_process(self) -> bool:

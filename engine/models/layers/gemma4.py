@@ -32,7 +32,7 @@ class LayerEmbedding:
         table = Piece("model.embed_tokens_per_layer.weight", (self.vocab_size, total), vocabulary, own)
         projection = Piece("model.per_layer_model_projection.weight", (total, hidden), own, range(hidden))
         return {
-            "table": MatrixSource((table,), least_bits=8),
+            "table": MatrixSource((table,), least_bits=8, role="table"),
             "projection": MatrixSource((projection,), least_bits=8),
             "projection_norm": NormSource("model.per_layer_projection_norm", self.width, bias=False),
             "up_proj": layer.whole("per_layer_input_gate", self.width, hidden, least_bits=8),
