@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, Sequence
 
 from kvferry.cluster.config import LimitSettings
 from kvferry.deployments.dispatch.admission import Admission, Share
-from kvferry.deployments.dispatch.pacer import Pacer
 from kvferry.deployments.dispatch.request_group import RequestGroup
 from kvferry.deployments.dispatch.request_state import Call, RequestState
 from kvferry.deployments.dispatch.router import Router
+from kvferry.deployments.dispatch.turns import Turns
 from kvferry.deployments.refusals import Unavailable, status_of
 from kvferry.deployments.telemetry.record import CANCELLED, current_record
 from kvferry.engine.request import Request, TokenEvent
@@ -18,6 +18,10 @@ from kvferry.engine.request import Request, TokenEvent
 Events = AsyncGenerator[list[TokenEvent], None]
 
 POLL_SECONDS = 1.0
+# Prompts that are routed in one turn of the event loop. The HTTP server accepts only one connection in a turn, so
+# calls with several prompts get few: or else every new request would wait until all those prompts had gone.
+SINGLE_PROMPTS = 32
+BULK_PROMPTS = 2
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +32,7 @@ class Dispatcher:
         self.admission = Admission(limits)
         self.closed: Unavailable | None = None  # once it is set, every new call gets it
         self._groups: set[RequestGroup] = set()
-        self._pacer = Pacer()
+        self._single, self._bulk = Turns(SINGLE_PROMPTS), Turns(BULK_PROMPTS)
         # Suspects run one at a time, so that the one that kills replicas takes no other with it.
         self._quarantine = asyncio.Lock()
 
@@ -76,10 +80,10 @@ class Dispatcher:
         with record.hold(), group:
             if group.failure:  # it was ended while it was tokenized
                 raise group.failure
-            lengths = [len(request.prompt) for request in requests]
-            record.dispatched, record.prompt_tokens = time.monotonic(), sum(lengths)
-            pace = self._pacer.for_call(max(lengths, default=1))
-            call = Call(self.router, self._quarantine, pace, group.deliver, record)
+            record.dispatched = time.monotonic()
+            record.prompt_tokens = sum(len(request.prompt) for request in requests)
+            turns = self._single if len(requests) == 1 else Turns(BULK_PROMPTS, within=self._bulk)
+            call = Call(self.router, self._quarantine, turns, group.deliver, record)
             for request in requests:
                 group.add(request.id, RequestState(request, call))
             unfinished = sum(len(request.choices) for request in requests)

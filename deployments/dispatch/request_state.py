@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from kvferry.cluster.config import Role
 from kvferry.cluster.messages import Moved, Phase, Submission
 from kvferry.deployments.dispatch.channel import Attempt, Channel, Lost
 from kvferry.deployments.dispatch.router import Router
+from kvferry.deployments.dispatch.turns import Turns
 from kvferry.deployments.refusals import Unavailable
 from kvferry.deployments.telemetry.record import AttemptRecord, Cause, RequestRecord
 from kvferry.engine.cache.messages import Handoff
@@ -32,7 +33,7 @@ class Call(NamedTuple):
 
     router: Router
     quarantine: asyncio.Lock
-    pace: Callable[[], Awaitable[None]]
+    turns: Turns
     deliver: Callable[[TokenEvent, bool], None]  # also says whether the request has left the queue
     record: RequestRecord
 
@@ -73,7 +74,7 @@ class RequestState:
         async with AsyncExitStack() as isolation:
             if alone:
                 await isolation.enter_async_context(self._call.quarantine)
-            await self._call.pace()
+            await self._call.turns.take()
             channel = await self._router.channel_for(self._request, self._stage, by_prefix=not self._handoffs)
             # Each attempt has an id of its own, so that nothing from an earlier one can be taken for it.
             choices = {choice: list(tokens) for choice, tokens in self._choices.items()}

@@ -1,7 +1,8 @@
 """JSON bodies, in and out. Limits are applied before the work that they would make costly."""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, TypeVar, get_args
 
 import numpy as np
@@ -14,6 +15,7 @@ from kvferry.engine.errors import InvalidRequest, explain, suggestion
 
 Json = dict[str, Any]
 B = TypeVar("B", bound=BaseModel)
+MANY_VALUES = 100_000  # that take tens of milliseconds to parse
 NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}:,'))
 
 
@@ -85,17 +87,21 @@ def check_size(size: int, limits: LimitSettings) -> None:
         raise over_limit(f"The request has {size:,} bytes or more", "max_body_size", limits)
 
 
-def read_json(raw: bytes, limits: LimitSettings) -> Any:
+def read_json(raw: bytes, limits: LimitSettings, prompt_fields: Collection[str] | None = None) -> Any:
+    """With `prompt_fields`, only those may hold more values than `max_list_items` allows for."""
     check_size(len(raw), limits)
-    _check_shape(raw, limits)
+    values = _check_shape(raw, limits)
+    most = limits.max_list_items + limits.max_json_members + limits.max_prompts
+    if prompt_fields is not None and values > most and (others := values - _token_ids(raw, prompt_fields)) > most:
+        raise over_limit(f"The body has {others:,} values outside its prompts", "max_list_items", limits)
     try:
-        return json.loads(raw.decode("utf-8-sig"))
+        return json.loads(raw.decode("utf-8-sig"), parse_int=_integer if values > MANY_VALUES else None)
     except ValueError as error:
         raise InvalidRequest(f"The body is not valid JSON: {error}. Send a JSON object.", code="invalid_json") from None
 
 
 def read_body(kind: type[B], raw: bytes, limits: LimitSettings) -> B:
-    body = parse(kind, read_json(raw, limits), limits)
+    body = parse(kind, read_json(raw, limits, getattr(kind, "prompt_fields", ())), limits)
     if isinstance(body, Body):
         body._size = len(raw)
     return body
@@ -114,16 +120,31 @@ def parse(kind: type[B], given: Any, limits: LimitSettings | None = None) -> B:
     raise InvalidRequest(explain([problem]), str(problem["loc"][0]) if problem["loc"] else None)
 
 
-def _check_shape(raw: bytes, limits: LimitSettings) -> None:
-    """Without parsing: a few megabytes of empty arrays would become a gigabyte of lists."""
+def _integer(text: str) -> int:
+    """The parser lets other threads run only when it calls Python code."""
+    return int(text)
+
+
+def _token_ids(raw: bytes, fields: Collection[str]) -> int:
+    """How many these fields hold, without parsing."""
+    patterns = [rb'"%b"\s*:\s*\[[-\d\s,\[\]]*' % field.encode() for field in fields]
+    return sum(raw.count(b",", *found.span()) for pattern in patterns for found in re.finditer(pattern, raw))
+
+
+def _check_shape(raw: bytes, limits: LimitSettings) -> int:
+    """Returns about its number of values. It doesn't parse: megabytes of empty arrays would become a gigabyte."""
+    smallest = min(limits.max_json_containers, limits.max_json_members, limits.max_json_values)
+    if len(raw) < min(smallest, MANY_VALUES) and raw.count(b"[") + raw.count(b"{") <= limits.max_json_depth:
+        return raw.count(b",") + 1
     marks = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, NOT_STRUCTURE)
     codes = np.frombuffer(marks, np.uint8)
     codes = codes[~np.logical_xor.accumulate(codes == ord('"'))]  # those outside strings
     opens = (codes == ord("[")) | (codes == ord("{"))
+    values = int(np.count_nonzero(codes == ord(","))) + 1
     for count, what, key in (
         (np.count_nonzero(opens), "objects and arrays", "max_json_containers"),
         (np.count_nonzero(codes == ord(":")), "keys", "max_json_members"),
-        (np.count_nonzero(codes == ord(",")) + 1, "values", "max_json_values"),
+        (values, "values", "max_json_values"),
     ):
         if count > getattr(limits, key):
             raise over_limit(f"The body has {count:,} {what}", key, limits)
@@ -131,3 +152,4 @@ def _check_shape(raw: bytes, limits: LimitSettings) -> None:
     brackets = opens[opens | (codes == ord("]")) | (codes == ord("}"))][: 2 * limits.max_json_containers]
     if (depth := np.where(brackets, 1, -1).cumsum().max(initial=0)) > limits.max_json_depth:
         raise over_limit(f"The body is nested {depth:,} deep", "max_json_depth", limits)
+    return values

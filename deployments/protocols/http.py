@@ -17,6 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from kvferry.cluster.config import LimitSettings
 from kvferry.deployments.access import ApiKey
 from kvferry.deployments.dispatch.admission import Share
+from kvferry.deployments.dispatch.turns import Turns
 from kvferry.deployments.gateway import Gateway
 from kvferry.deployments.offloading import offloaded
 from kvferry.deployments.protocols.bodies import B, Json, check_size, error_body, read_body
@@ -30,6 +31,7 @@ OPEN_PATHS = ("/health", "/status")
 FORM_TYPES = ("application/x-www-form", "multipart/", "text/plain")  # a web page may post these anywhere without asking
 UNRECORDED_PATHS = (*OPEN_PATHS, "/metrics", "/v1/cluster")  # they are polled
 UPLOAD_SECONDS = 300  # after which a body that is still on its way gives up its share of max_pending_size
+NEW_REQUESTS = 4  # that begin in one turn of the event loop
 SPLIT_DEPTH = 5  # reaches the logprobs of one token
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode  # ASCII only: a message may quote a lone surrogate
@@ -131,12 +133,14 @@ def _path(scope: Scope) -> str:
 
 def _record(inner: ASGIApp, recorder: Recorder) -> ASGIApp:
     """Serve has given the request its X-Request-Id, and returns that. `Refusal.of` records any error."""
+    turns = Turns(NEW_REQUESTS)
 
     async def recorded(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or _path(scope) in UNRECORDED_PATHS:
             return await inner(scope, receive, send)
         known = (route.path for route in scope["app"].routes if route.matches(scope)[0] is not Match.NONE)
         with recorder.recording(next(known, "unknown"), Headers(scope=scope)):
+            await turns.take()
             await inner(scope, receive, send)
 
     return recorded

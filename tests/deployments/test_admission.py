@@ -12,8 +12,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from kvferry.cluster.config import LimitSettings
 from kvferry.cluster.messages import Moved, Phase
 from kvferry.deployments.dispatch.channel import Attempt, Lost
-from kvferry.deployments.dispatch.dispatcher import Dispatcher
-from kvferry.deployments.dispatch.pacer import OF_ONE_CALL
+from kvferry.deployments.dispatch.dispatcher import BULK_PROMPTS, Dispatcher
 from kvferry.deployments.offloading import LARGE, offloaded
 from kvferry.deployments.processing.lanes import Lanes
 from kvferry.deployments.processing.request import Conversation, InferenceRequest
@@ -130,11 +129,11 @@ async def test_a_prompt_keeps_its_place_until_a_replica_decodes_it(dispatcher, r
 @in_a_loop
 async def test_a_short_request_starts_among_the_prompts_of_a_long_one(dispatcher, replicas):
     many = await dispatcher.start(dispatcher.admit(500), requests(500))
-    one = await dispatcher.start(dispatcher.admit(1, force=True), requests(1, tokens=[4]))
+    few = await dispatcher.start(dispatcher.admit(2, force=True), requests(2, tokens=[4]))
     phases = [(await replicas.submitted.get())[1].phase for _ in range(501)]
-    assert phases.index(Phase.RESUMING) <= 2 * OF_ONE_CALL
+    assert phases.index(Phase.RESUMING) <= 3 * BULK_PROMPTS
     await many.aclose()
-    await one.aclose()
+    await few.aclose()
 
 
 @in_a_loop

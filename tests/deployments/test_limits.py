@@ -10,7 +10,7 @@ from kvferry.cluster.config import LimitSettings
 from kvferry.deployments.access import ApiKey
 from kvferry.deployments.grpc.inference_pb2 import GenerateRequest
 from kvferry.deployments.protocols.anthropic.schema import MessagesBody
-from kvferry.deployments.protocols.bodies import parse, read_json
+from kvferry.deployments.protocols.bodies import parse, read_body, read_json
 from kvferry.deployments.protocols.grpc.calls import translated
 from kvferry.deployments.protocols.grpc.translation import generation
 from kvferry.deployments.protocols.http import json_response, large_json_response
@@ -104,12 +104,12 @@ def test_a_server_that_other_hosts_can_reach_without_a_key_says_so(monkeypatch, 
 @pytest.mark.parametrize(
     ("kind", "body", "key"),
     [
-        (ChatBody, {"messages": [{"role": "user"}] * 150_000}, "max_messages"),
+        (ChatBody, {"messages": [{"role": "user"}] * 10_001}, "max_messages"),
         (ChatBody, {"messages": [{"role": "user", "content": [0] * 60_000}] * 2}, "max_list_items"),
         (ChatBody, {"chat_template_kwargs": {"a": {"b": [0] * 100_001}}}, "max_list_items"),
         (ChatBody, {"tools": [{}] * 2049}, "max_tools"),
         (TokenizeBody, {"messages": [0] * 10_001}, "max_messages"),
-        (CompletionBody, {"stop_token_ids": [0] * 2_500_000}, "max_stop_token_ids"),
+        (CompletionBody, {"stop_token_ids": [0] * 1025}, "max_stop_token_ids"),
         (CompletionBody, {"logit_bias": dict.fromkeys(range(49_000), 1), "n": 128}, "max_logit_bias"),
         (CompletionBody, {"guided_choice": ["a"] * 100_001}, "max_list_items"),
         (CompletionBody, {"guided_json": "[" + "[]," * 100_000}, "max_schema_size"),
@@ -129,7 +129,15 @@ def test_a_long_list_is_refused_before_its_items_are_validated(kind, body, key):
 
 def test_a_prompt_of_token_ids_is_bounded_only_by_the_context():
     for kind, field in ((CompletionBody, "prompt"), (EmbeddingBody, "input"), (DetokenizeBody, "tokens")):
-        assert len(getattr(parse(kind, {field: [1] * 200_000}, LIMITS), field)) == 200_000
+        assert len(getattr(read_body(kind, json.dumps({field: [1] * 310_000}).encode(), LIMITS), field)) == 310_000
+    several = json.dumps({"metadata": {"prompt": []}, "prompt": [[1] * 160_000] * 2}, indent=1).encode()
+    assert len(read_body(CompletionBody, several, LIMITS).prompt) == 2
+
+
+def test_millions_of_values_outside_the_prompt_are_refused_without_being_parsed():
+    raw = b'{"prompt": [1, 2], "stop_token_ids": [' + b"1," * 2_500_000 + b"this is not JSON"
+    with pytest.raises(InvalidRequest, match="raise limits.max_list_items"):
+        read_body(CompletionBody, raw, LIMITS)
 
 
 @pytest.mark.parametrize(

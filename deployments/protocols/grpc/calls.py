@@ -54,7 +54,8 @@ def guarded(gateway: Gateway, method: str, request: Message, context: RayServegR
         except Exception as error:
             refusal = Refusal.of(error)
             context.set_code(CODE_OF_STATUS.get(refusal.status, StatusCode.INTERNAL))
-            context.set_details(refusal.message)
+            # Serve drops the trailing metadata of a call that fails.
+            context.set_details(f"{refusal.message} The request's id is {record.id}.")
             raise Refused(refusal.code) from None
 
 
