@@ -67,6 +67,7 @@ class ChatTemplate:
 
     def _fit_turns(self, messages: list[Message]) -> list[Message]:
         fitted: list[Message] = []
+        merged: dict[int, list[str]] = {}  # by turn. Joining them one at a time would take quadratic time
         follows_folded = False
         for message in messages:
             role, last = message["role"], fitted[-1] if fitted else {}
@@ -79,14 +80,16 @@ class ChatTemplate:
                 merge = merge and role in ("user", "assistant") and (follows_folded or "repeats" not in self._takes)
             follows_folded = folded
             if merge:
-                content = "\n\n".join(filter(None, (last["content"], message["content"])))
-                fitted[-1] = {**last, **message, "content": content}
+                merged.setdefault(len(fitted) - 1, [last["content"]]).append(message["content"])
+                fitted[-1] = {**last, **message}
                 continue
             if role == "assistant" and len(fitted) == (last.get("role") == "system") and "greeting" not in self._takes:
                 fitted.append(_turn("user", ""))
             elif message["role"] == "user" and last.get("role") == "tool" and not self._takes_user_after_result:
                 fitted.append(_turn("assistant", ""))
             fitted.append(message)
+        for number, texts in merged.items():
+            fitted[number] = {**fitted[number], "content": "\n\n".join(filter(None, texts))}
         return fitted
 
     def _fit_calls(self, messages: list[Message]) -> list[Message]:

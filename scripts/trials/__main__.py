@@ -11,6 +11,7 @@ from trials import (
     host,
     load,
     manager_load,
+    overload,
     perplexity,
     ranks,
     replies,
@@ -39,6 +40,8 @@ TRIALS = {
     "replica": transfers.from_a_replica,
     "disk": transfers.from_the_disk,
     "drain": transfers.drain,
+    "overload": overload.stress,
+    "request-log": overload.log_cost,
     "manager": manager_load.measure,  # last: it changes this process's environment
 }
 
