@@ -11,10 +11,12 @@ from ray.exceptions import ActorDiedError
 
 from kvferry.cluster.manager_actor import ABANDONED_SECONDS, HEAD_NODE, NamedActor, end_when
 
-State = Literal["running", "ended", "cancelled", "lost"]
+# A lost response has yet to end, and no ingress is known to run it.
+State = Literal["running", "lost", "ended", "cancelled", "deleted"]
+Progress = tuple[int, int]  # how many entries a response's stream has, and their checksum
 
 RECORD_BYTES = 500  # what a record costs beside its contents
-LOST_SECONDS = 30.0  # after which a running response whose ingress has gone silent counts as lost
+LOST_SECONDS = 5.0  # after which a running response whose ingress has gone silent counts as lost
 ANSWER_SECONDS = 60.0  # the first call waits for the actor to start
 
 
@@ -22,10 +24,16 @@ class Stored(NamedTuple):
     state: State
     response: bytes
     items: bytes  # the conversation that it replied to
+    head: bytes = b""  # from which a background response can be generated again
+    progress: Progress = (0, 0)  # against which that is checked
 
     @property
     def size(self) -> int:
-        return RECORD_BYTES + len(self.response) + len(self.items)
+        return RECORD_BYTES + len(self.response) + len(self.items) + len(self.head)
+
+    @property
+    def brief(self) -> "Stored":
+        return self._replace(items=b"", head=b"")
 
 
 class ResponseStore:
@@ -38,50 +46,59 @@ class ResponseStore:
         self.size = 0
 
     def put(self, name: str, stored: Stored) -> bool:
-        """False if there is no room."""
+        """False if there is no room. A response that is over stays as it is."""
         self.expire()
-        self.delete(name)
+        if self._state(name) not in (None, "running", "lost"):
+            return True
+        self._remove(name)
         if stored.size + sum(self._records[each][0].size for each in self._heard) > self._budget:
             return False
         while self.size + stored.size > self._budget:
-            self.delete(next(each for each in self._records if each not in self._heard))
+            self._remove(next(each for each in self._records if each not in self._heard))
         self._records[name] = stored, self._clock()
         self.size += stored.size
         if stored.state == "running":
             self._heard[name] = self._clock()
         return True
 
-    def get(self, name: str, with_items: bool) -> Stored | None:
+    def get(self, name: str, whole: bool) -> Stored | None:
         self.expire()
-        if name not in self._records:
+        if self._state(name) in (None, "deleted"):
             return None
         stored = self._use(name)
-        return stored if with_items else stored._replace(items=b"")
+        return stored if whole else stored.brief
 
     def delete(self, name: str) -> bool:
-        if name not in self._records:
+        """A background response leaves a mark, or else its ingress would store it again."""
+        if (stored := self.get(name, whole=True)) is None:
             return False
-        stored, used = self._records.pop(name)
-        self.size -= stored.size
-        was_running = self._heard.pop(name, None) is not None
-        return was_running or self._clock() - used <= self._seconds
+        self._remove(name)
+        if stored.head:
+            self.put(name, Stored("deleted", b"", b""))
+        return True
 
     def cancel(self, name: str) -> Stored | None:
         """Its ingress learns of it from `renew`."""
         self.expire()
-        if name in self._heard:
+        if self._state(name) in ("running", "lost"):
             self._stop(name, "cancelled")
-        return self.get(name, with_items=False)
+        return self.get(name, whole=False)
 
-    def renew(self, names: list[str]) -> list[str]:
-        """An ingress still runs these. Returns those that it has to stop."""
-        self._heard |= {name: self._clock() for name in names if name in self._heard}
-        return [name for name in names if name not in self._heard]
+    def renew(self, progress: dict[str, Progress]) -> dict[str, State | None]:
+        """An ingress still runs these. Returns the state of those that are over, and None for unknown ones."""
+        for name, made in progress.items():
+            if self._state(name) in ("running", "lost"):
+                stored = self._use(name)
+                self._records[name] = (
+                    stored._replace(state="running", progress=max(made, stored.progress)),
+                    self._clock(),
+                )
+                self._heard[name] = self._clock()
+        return {name: self._state(name) for name in progress if name not in self._heard}
 
-    def finish(self, name: str, response: bytes) -> None:
-        """A running response has ended. A cancellation or deletion that came first stands."""
-        if name in self._heard:
-            self.put(name, Stored("ended", response, self._records[name][0].items))
+    def finish(self, name: str, stored: Stored) -> Stored:
+        """Returns what stands, since an end, a cancellation or a deletion may have come first."""
+        return (self._records[name][0] if self.put(name, stored) else stored).brief
 
     def expire(self) -> None:
         now = self._clock()
@@ -94,7 +111,15 @@ class ResponseStore:
             if name in self._heard:
                 self._use(name)
             else:
-                self.delete(name)
+                self._remove(name)
+
+    def _state(self, name: str) -> State | None:
+        return self._records[name][0].state if name in self._records else None
+
+    def _remove(self, name: str) -> None:
+        if name in self._records:
+            self.size -= self._records.pop(name)[0].size
+            self._heard.pop(name, None)
 
     def _use(self, name: str) -> Stored:
         stored, _ = self._records.pop(name)
@@ -102,7 +127,7 @@ class ResponseStore:
         return stored
 
     def _stop(self, name: str, state: State) -> None:
-        del self._heard[name]
+        self._heard.pop(name, None)
         self._records[name] = self._use(name)._replace(state=state), self._clock()
 
 
@@ -128,7 +153,7 @@ class ResponseStoreClient:
 
     def __init__(self, application: str, budget: int, seconds: float) -> None:
         # What it holds has a version, and so has its name: an upgrade may meet the old actor.
-        name = f"response-store-v1-{application}-{budget}-{seconds:g}"
+        name = f"response-store-v2-{application}-{budget}-{seconds:g}"
         options: dict[str, Any] = {"resources": HEAD_NODE, "scheduling_strategy": "DEFAULT", "max_task_retries": 1}
         self._actor = NamedActor(ResponseStoreActor, name, (budget, seconds), **options)
 

@@ -3,8 +3,10 @@
 Failures raise `grpc.RpcError`, whose `code()` and `details()` say what went wrong.
 """
 
+import asyncio
 import json
 import os
+import time
 from collections.abc import AsyncGenerator, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack
 
@@ -17,7 +19,15 @@ if TYPE_CHECKING:
     from kvferry.deployments.grpc.inference_pb2_grpc import InferenceAsyncStub
 
 DEFAULT_TARGET = "127.0.0.1:9000"
-CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]  # many embeddings pass gRPC's 4 MiB
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),  # many embeddings pass gRPC's 4 MiB
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 1000),  # a stream may be waiting to resume
+]
+RESUME_PAUSE_SECONDS = 0.2
+STEADY_SECONDS = 1.0  # a call that lasts this long has resumed its stream, even if no token came
+# A proxy that has lost its ingress, or has yet to learn the routes, may answer with any other code.
+FINAL_CODES = ("INVALID_ARGUMENT", "UNAUTHENTICATED", "PERMISSION_DENIED", "DEADLINE_EXCEEDED", "ABORTED")
 
 Messages = Sequence[Mapping[str, Any]]
 Prompt = str | Sequence[int] | Messages
@@ -64,6 +74,60 @@ class Sampling(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any]
 
 
+class _Resumption:
+    """Follows a stream through the calls that carry it, and says when to make another."""
+
+    def __init__(self, request: pb.GenerateRequest, connection: "_Connection") -> None:
+        self._connection, self._began = connection, time.monotonic()
+        self._request = pb.ResumableRequest(request=request)
+        self._is_resumable = connection._resume_s > 0
+        self._broke: float | None = None  # when, if it has not gone on since
+        self._answered: float | None = None  # when the server took up the present call
+        self._is_complete = False
+
+    def call(self) -> Any:
+        stub, options = self._connection._stub, dict(self._connection._options)
+        if options["timeout"] is not None:
+            options["timeout"] -= time.monotonic() - self._began
+        if self._is_resumable:
+            return stub.GenerateResumable(self._request, **options)
+        return stub.GenerateStream(self._request.request, **options)
+
+    def is_shown(self, response: pb.GenerateResponse) -> bool:
+        self._request.last_event_id, self._answered = response.event_id, self._answered or time.monotonic()
+        if response.choices:
+            self._broke = None
+        self._is_complete = response.HasField("usage")
+        return self._is_complete or bool(response.choices)
+
+    def pause_after(self, error: Any) -> float | None:
+        """Seconds until the next call, or None at the stream's end. It raises an error that is final."""
+        if self._is_complete:
+            return None
+        error = error or _CutShort()
+        code, can_resume = error.code().name, bool(self._request.last_event_id)
+        if code == "UNIMPLEMENTED" and self._is_resumable and not can_resume:  # an older server
+            self._is_resumable = False
+            return 0
+        now = time.monotonic()
+        if self._answered and now - self._answered > STEADY_SECONDS:
+            self._broke = None
+        is_first = self._broke is None
+        self._broke, self._answered = self._broke or now, None
+        is_late = now - self._broke > self._connection._resume_s
+        if code in FINAL_CODES or is_late or not can_resume or self._connection._is_closed:
+            raise error
+        return 0 if is_first else RESUME_PAUSE_SECONDS
+
+
+class _CutShort(grpc.RpcError):
+    def code(self) -> grpc.StatusCode:
+        return grpc.StatusCode.UNAVAILABLE
+
+    def details(self) -> str:
+        return "The stream ended before its last response."
+
+
 class _Connection:
     _grpc: Any = grpc  # or its asyncio twin
 
@@ -74,7 +138,9 @@ class _Connection:
         api_key: str | None = None,
         timeout: float | None = None,
         credentials: grpc.ChannelCredentials | None = None,
+        resume_s: float = 60,
     ) -> None:
+        self._resume_s, self._is_closed = resume_s, False
         key = os.environ.get("KVFERRY_API_KEY", "").strip() if api_key is None else api_key
         metadata = (("authorization", f"Bearer {key}"),) if key else ()
         self._options: dict[str, Any] = {"metadata": metadata, "timeout": timeout}
@@ -86,7 +152,10 @@ class _Connection:
 
 
 class Client(_Connection):
-    """`api_key` defaults to KVFERRY_API_KEY. `timeout` is each call's, in seconds. `credentials` turn on TLS."""
+    """`api_key` defaults to KVFERRY_API_KEY. `timeout` is each call's, in seconds. `credentials` turn on TLS.
+
+    A stream that breaks is resumed, if that can be done within `resume_s` seconds. With 0, streams aren't journalled.
+    """
 
     _stub: InferenceStub
 
@@ -96,11 +165,18 @@ class Client(_Connection):
 
     def stream(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> Generator[pb.GenerateResponse, None, None]:
         """The last response has only `usage`. Closing it early cancels the generation."""
-        call = self._stub.GenerateStream(_generation(prompt, sampling), **self._options)
-        try:
-            yield from call
-        finally:
-            call.cancel()
+        stream = _Resumption(_generation(prompt, sampling), self)
+        while True:
+            call, failure = stream.call(), None
+            try:
+                yield from filter(stream.is_shown, call)
+            except grpc.RpcError as error:
+                failure = error
+            finally:
+                call.cancel()
+            if (pause := stream.pause_after(failure)) is None:
+                return
+            time.sleep(pause)
 
     def embed(self, inputs: str | Sequence[str] | Sequence[Sequence[int]]) -> list[list[float]]:
         return [list(each.values) for each in self._stub.Embed(_embedding(inputs), **self._options).embeddings]
@@ -112,6 +188,7 @@ class Client(_Connection):
         return self._stub.Detokenize(pb.DetokenizeRequest(token_ids=token_ids), **self._options).text
 
     def close(self) -> None:
+        self._is_closed = True
         self._channel.close()
 
     def __enter__(self) -> Self:
@@ -131,12 +208,20 @@ class AsyncClient(_Connection):
         return await self._stub.Generate(_generation(prompt, sampling), **self._options)
 
     async def stream(self, prompt: Prompt, **sampling: Unpack[Sampling]) -> AsyncGenerator[pb.GenerateResponse, None]:
-        call = self._stub.GenerateStream(_generation(prompt, sampling), **self._options)
-        try:
-            async for response in call:
-                yield response
-        finally:
-            call.cancel()
+        stream = _Resumption(_generation(prompt, sampling), self)
+        while True:
+            call, failure = stream.call(), None
+            try:
+                async for response in call:
+                    if stream.is_shown(response):
+                        yield response
+            except grpc.RpcError as error:
+                failure = error
+            finally:
+                call.cancel()
+            if (pause := stream.pause_after(failure)) is None:
+                return
+            await asyncio.sleep(pause)
 
     async def embed(self, inputs: str | Sequence[str] | Sequence[Sequence[int]]) -> list[list[float]]:
         return [list(each.values) for each in (await self._stub.Embed(_embedding(inputs), **self._options)).embeddings]
@@ -148,6 +233,7 @@ class AsyncClient(_Connection):
         return (await self._stub.Detokenize(pb.DetokenizeRequest(token_ids=token_ids), **self._options)).text
 
     async def close(self) -> None:
+        self._is_closed = True
         await self._channel.close()
 
     async def __aenter__(self) -> Self:

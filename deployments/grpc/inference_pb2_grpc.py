@@ -44,6 +44,11 @@ class InferenceStub:
                 request_serializer=kvferry_dot_deployments_dot_grpc_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=kvferry_dot_deployments_dot_grpc_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.GenerateResumable = channel.unary_stream(
+                '/kvferry.v1.Inference/GenerateResumable',
+                request_serializer=kvferry_dot_deployments_dot_grpc_dot_inference__pb2.ResumableRequest.SerializeToString,
+                response_deserializer=kvferry_dot_deployments_dot_grpc_dot_inference__pb2.GenerateResponse.FromString,
+                _registered_method=True)
         self.Embed = channel.unary_unary(
                 '/kvferry.v1.Inference/Embed',
                 request_serializer=kvferry_dot_deployments_dot_grpc_dot_inference__pb2.EmbedRequest.SerializeToString,
@@ -73,6 +78,13 @@ class InferenceServicer:
 
     def GenerateStream(self, request, context):
         """The reply in pieces, which add up to what Generate gives. The last response has only `usage`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GenerateResumable(self, request, context):
+        """As GenerateStream, but it can be resumed after a lost connection. Each piece has one token.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -108,6 +120,11 @@ def add_InferenceServicer_to_server(servicer, server):
             'GenerateStream': grpc.unary_stream_rpc_method_handler(
                     servicer.GenerateStream,
                     request_deserializer=kvferry_dot_deployments_dot_grpc_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=kvferry_dot_deployments_dot_grpc_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'GenerateResumable': grpc.unary_stream_rpc_method_handler(
+                    servicer.GenerateResumable,
+                    request_deserializer=kvferry_dot_deployments_dot_grpc_dot_inference__pb2.ResumableRequest.FromString,
                     response_serializer=kvferry_dot_deployments_dot_grpc_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
             'Embed': grpc.unary_unary_rpc_method_handler(
@@ -179,6 +196,33 @@ class Inference:
             target,
             '/kvferry.v1.Inference/GenerateStream',
             kvferry_dot_deployments_dot_grpc_dot_inference__pb2.GenerateRequest.SerializeToString,
+            kvferry_dot_deployments_dot_grpc_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GenerateResumable(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvferry.v1.Inference/GenerateResumable',
+            kvferry_dot_deployments_dot_grpc_dot_inference__pb2.ResumableRequest.SerializeToString,
             kvferry_dot_deployments_dot_grpc_dot_inference__pb2.GenerateResponse.FromString,
             options,
             channel_credentials,

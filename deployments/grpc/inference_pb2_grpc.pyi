@@ -9,7 +9,8 @@ Failures use these status codes:
   NOT_FOUND           `model` names another model
   UNAUTHENTICATED     the key is missing or wrong
   RESOURCE_EXHAUSTED  the queue is full, the message is too large, or the reply was read too slowly
-  UNAVAILABLE         no replica came up in time
+  UNAVAILABLE         no replica came up in time, or a resumable stream was interrupted
+  ABORTED             a resumable stream can no longer go on from `last_event_id`
 A deadline or a cancellation ends the generation and frees its KV blocks.
 """
 
@@ -45,6 +46,8 @@ class InferenceStub:
     """The whole reply at once."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """The reply in pieces, which add up to what Generate gives. The last response has only `usage`."""
+    GenerateResumable: _grpc.UnaryStreamMultiCallable[_inference_pb2.ResumableRequest, _inference_pb2.GenerateResponse]
+    """As GenerateStream, but it can be resumed after a lost connection. Each piece has one token."""
     Embed: _grpc.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]
     """A unit vector for each input, pooled from the model's last hidden states."""
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenIds]
@@ -57,6 +60,8 @@ class InferenceAsyncStub(InferenceStub):
     """The whole reply at once."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """The reply in pieces, which add up to what Generate gives. The last response has only `usage`."""
+    GenerateResumable: _aio.UnaryStreamMultiCallable[_inference_pb2.ResumableRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
+    """As GenerateStream, but it can be resumed after a lost connection. Each piece has one token."""
     Embed: _aio.UnaryUnaryMultiCallable[_inference_pb2.EmbedRequest, _inference_pb2.EmbedResponse]  # type: ignore[assignment]
     """A unit vector for each input, pooled from the model's last hidden states."""
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenIds]  # type: ignore[assignment]
@@ -78,6 +83,14 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
         """The reply in pieces, which add up to what Generate gives. The last response has only `usage`."""
+
+    @_abc_1.abstractmethod
+    def GenerateResumable(
+        self,
+        request: _inference_pb2.ResumableRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
+        """As GenerateStream, but it can be resumed after a lost connection. Each piece has one token."""
 
     @_abc_1.abstractmethod
     def Embed(

@@ -4,7 +4,7 @@ import hashlib
 import string
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvferry.engine.request import Request, TokenEvent
 from kvferry.engine.text.parser import ReplyForm, ReplyParser
@@ -42,7 +42,7 @@ class Reply:
         self, name: str, model: str, requests: Sequence[Request], echoes: Sequence[Echo], form: ReplyForm | None
     ) -> None:
         self.name, self.model, self.requests, self.echoes = name, model, requests, echoes
-        self.params = requests[0].params
+        self.params, self._form = requests[0].params, form
         self.prompt_tokens = sum(len(request.prompt) for request in requests)
         self.completion_tokens = 0
         self._first_index = {request.id: number * self.params.n for number, request in enumerate(requests)}
@@ -50,6 +50,10 @@ class Reply:
         self._parsers = [ReplyParser(form, partial(_call_id, name, choice)) for choice in choices] if form else None
         self._cached: dict[str, int] = {}
         self._thought: dict[int, int] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, or a pickle, has read no event."""
+        return Reply, (self.name, self.model, self.requests, self.echoes, self._form)
 
     @property
     def cached_tokens(self) -> int:

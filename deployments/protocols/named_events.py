@@ -19,11 +19,15 @@ KEEP_ALIVE_SECONDS = 10.0
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
+def written(events: list[Json]) -> str:
+    return "".join(f"event: {event['type']}\ndata: {_encode(event)}\n\n" for event in events)
+
+
 class NamedEventStream(StreamingResponse):
     """It closes `batches` at its end, which aborts the request if the client has gone."""
 
     def __init__(
-        self, events: NamedEvents, keep_alive: Callable[[], list[Json]], batches: Events | None, numbered: bool = False
+        self, events: NamedEvents, keep_alive: Callable[[], list[Json]], batches: Events, numbered: bool = False
     ) -> None:
         super().__init__(self._chunks(), media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         self._events, self._keep_alive, self._batches = events, keep_alive, batches
@@ -57,11 +61,10 @@ class NamedEventStream(StreamingResponse):
     def _write(self, events: list[Json]) -> str:
         if self._numbers:
             events = [event | {"sequence_number": next(self._numbers)} for event in events]
-        return "".join(f"event: {event['type']}\ndata: {_encode(event)}\n\n" for event in events)
+        return written(events)
 
     async def _close(self) -> None:
         if self._next and self._next.cancel():
             await asyncio.wait([self._next])
         await self._events.aclose()
-        if self._batches:
-            await self._batches.aclose()
+        await self._batches.aclose()

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
+from functools import partial
 
 from grpc import StatusCode
 from grpc_health.v1 import health_pb2
@@ -14,7 +15,12 @@ from kvferry.deployments.grpc import inference_pb2 as pb
 from kvferry.deployments.processing.request import Prompt
 from kvferry.deployments.protocols.grpc import translation
 from kvferry.deployments.protocols.grpc.calls import guarded, translated
+from kvferry.deployments.protocols.resumable import Resumable, open_stream
+from kvferry.deployments.refusals import status_of
+from kvferry.deployments.resuming.entries import Ending
+from kvferry.deployments.resuming.stream import INTERRUPTED, raised
 from kvferry.engine.outputs import floats
+from kvferry.engine.request import TokenEvent
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"].full_name
 WATCH_SECONDS = 2
@@ -38,6 +44,16 @@ class GrpcMethods:
             async with aclosing(self._pieces(request)) as pieces:
                 async for piece in pieces:
                     yield piece
+
+    async def GenerateResumable(
+        self, request: pb.ResumableRequest, grpc_context: RayServegRPCContext
+    ) -> AsyncIterator[pb.GenerateResponse]:
+        with guarded(self.gateway, "GenerateResumable", request, grpc_context):
+            read_request = partial(translated, translation.generation, request.request, self._limits)
+            stream = await open_stream(self.gateway, "grpc", request.last_event_id, read_request)
+            async with aclosing(stream.entries):
+                async for response in _resumable_responses(stream):
+                    yield response
 
     async def Embed(self, request: pb.EmbedRequest, grpc_context: RayServegRPCContext) -> pb.EmbedResponse:
         with guarded(self.gateway, "Embed", request, grpc_context):
@@ -90,6 +106,27 @@ class GrpcMethods:
         async with aclosing(batches):
             async for batch in batches:
                 yield pb.GenerateResponse(choices=[translation.choice(reply.read(event)) for event in batch])
-        usage = pb.Usage(prompt_tokens=reply.prompt_tokens, completion_tokens=reply.completion_tokens)
-        usage.cached_tokens, usage.reasoning_tokens = reply.cached_tokens, reply.reasoning_tokens
-        yield pb.GenerateResponse(usage=usage)
+        yield pb.GenerateResponse(usage=translation.usage(reply))
+
+
+async def _resumable_responses(stream: Resumable) -> AsyncIterator[pb.GenerateResponse]:
+    reply, sent = stream.head.reply, stream.seen
+    yield pb.GenerateResponse(event_id=stream.event_id(sent))
+    try:
+        async for batch in stream.entries:
+            choices, last = [], batch[-1][1]
+            for position, entry in batch:
+                if isinstance(entry, TokenEvent):
+                    delta = reply.read(entry)
+                    if position.count > sent.count:
+                        choices.append(translation.choice(delta))
+                        sent = position
+            if choices:
+                yield pb.GenerateResponse(choices=choices, event_id=stream.event_id(sent))
+            if isinstance(last, Ending) and last.refusal:
+                raise raised(last.refusal)
+    except Exception as error:
+        if status_of(error)[1] != INTERRUPTED:  # a status code can't tell our errors from those of a proxy
+            yield pb.GenerateResponse()
+        raise
+    yield pb.GenerateResponse(usage=translation.usage(reply))

@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from kvferry.cluster.config import LimitSettings
 from kvferry.deployments.grpc import inference_pb2 as pb
-from kvferry.deployments.processing.reply import Delta
+from kvferry.deployments.processing.reply import Delta, Reply
 from kvferry.deployments.processing.request import (
     Conversation,
     Effort,
@@ -140,14 +140,23 @@ def choice(delta: Delta) -> pb.Choice:
     return written
 
 
+def usage(reply: Reply) -> pb.Usage:
+    return pb.Usage(
+        prompt_tokens=reply.prompt_tokens,
+        completion_tokens=reply.completion_tokens,
+        cached_tokens=reply.cached_tokens,
+        reasoning_tokens=reply.reasoning_tokens,
+    )
+
+
 def joined(pieces: Iterable[pb.GenerateResponse]) -> pb.GenerateResponse:
     by_choice: dict[int, list[pb.Choice]] = {}
-    usage = None
+    last_usage = None
     for piece in pieces:
-        usage = piece.usage
+        last_usage = piece.usage
         for part in piece.choices:
             by_choice.setdefault(part.index, []).append(part)
-    return pb.GenerateResponse(choices=[_whole(by_choice[index]) for index in sorted(by_choice)], usage=usage)
+    return pb.GenerateResponse(choices=[_whole(by_choice[index]) for index in sorted(by_choice)], usage=last_usage)
 
 
 def _whole(pieces: list[pb.Choice]) -> pb.Choice:

@@ -1,20 +1,14 @@
 """The HTTP routes of the OpenAI API, and vLLM's additions to them."""
 
-import json
-from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import partial
-from typing import Any
 
 from fastapi import FastAPI, Response
-from fastapi.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.datastructures import Headers
 
-from kvferry.deployments.dispatch.dispatcher import Events
 from kvferry.deployments.gateway import Gateway
 from kvferry.deployments.offloading import offloaded
 from kvferry.deployments.processing.request import Prompt
-from kvferry.deployments.protocols.bodies import error_body
 from kvferry.deployments.protocols.http import json_response, large_json_response, post
 from kvferry.deployments.protocols.openai.schema import (
     ChatBody,
@@ -22,22 +16,13 @@ from kvferry.deployments.protocols.openai.schema import (
     DetokenizeBody,
     EmbeddingBody,
     GenerationBody,
-    StreamOptions,
     TokenizeBody,
 )
-from kvferry.deployments.protocols.openai.writers import ChoiceWriter, Json, writer_for
-from kvferry.deployments.refusals import Refusal
-
-
-class EventStream(StreamingResponse):
-    def __init__(self, batches: Events, writer: ChoiceWriter, options: StreamOptions) -> None:
-        events = _server_events(batches, writer, options)
-        super().__init__(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        self._batches = batches
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._batches):  # here, since a client may hang up before the body is asked for
-            await super().__call__(scope, receive, send)
+from kvferry.deployments.protocols.openai.streaming import EventStream, resumable_events
+from kvferry.deployments.protocols.openai.writers import ChoiceWriter, Json, choice_writer, writer_for
+from kvferry.deployments.protocols.resumable import open_stream
+from kvferry.deployments.protocols.resumable_response import ResumableResponse
+from kvferry.engine.errors import InvalidRequest
 
 
 def add_routes(app: FastAPI, gateway: Gateway) -> None:
@@ -55,15 +40,33 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
                     writer.collect(reply.read(event))
         return await large_json_response(writer.whole)
 
-    @post(app, "/v1/completions", CompletionBody)
-    async def completions(body: CompletionBody) -> Response:
-        """Continue each prompt."""
-        return await answer(body)
+    async def generate(route: str, body: CompletionBody | ChatBody, headers: Headers) -> Response:
+        last_event_id = headers.get("last-event-id", "")
+        if not body.resumable:
+            if last_event_id:
+                message = (
+                    "Last-Event-ID is only for a resumable stream. Set resumable to true, or leave the header out."
+                )
+                raise InvalidRequest(message, "resumable")
+            return await answer(body)
+        if not body.stream:
+            raise InvalidRequest(
+                "Only a stream can be resumed. Set stream to true, or leave out resumable.", "resumable"
+            )
+        read_request = partial(offloaded, body.size, partial(body.request, model))
+        stream = await open_stream(gateway, route, last_event_id, read_request)
+        writer = choice_writer(body, stream.head.reply, stream.head.created)
+        return ResumableResponse(resumable_events(stream, writer, body.stream_options), stream.entries)
 
-    @post(app, "/v1/chat/completions", ChatBody)
-    async def chat_completions(body: ChatBody) -> Response:
+    @post(app, "/v1/completions", CompletionBody, headers=True)
+    async def completions(body: CompletionBody, headers: Headers) -> Response:
+        """Continue each prompt."""
+        return await generate("completions", body, headers)
+
+    @post(app, "/v1/chat/completions", ChatBody, headers=True)
+    async def chat_completions(body: ChatBody, headers: Headers) -> Response:
         """Reply to a conversation."""
-        return await answer(body)
+        return await generate("chat", body, headers)
 
     @post(app, "/v1/embeddings", EmbeddingBody)
     async def embeddings(body: EmbeddingBody) -> Response:
@@ -87,22 +90,3 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.get("/version")
     async def get_version() -> Json:
         return {"version": app.version}
-
-
-async def _server_events(batches: Events, writer: ChoiceWriter, options: StreamOptions) -> AsyncIterator[str]:
-    """A server-sent event for each token, and one write for all that arrived together."""
-
-    def line(data: Any) -> str:
-        return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-
-    def chunk(piece: Json) -> str:
-        usage = writer.usage() if options.continuous_usage_stats else None
-        return line(writer.chunk([piece], usage=usage) if options.include_usage else writer.chunk([piece]))
-
-    try:
-        async for batch in batches:
-            yield "".join(chunk(writer.piece(writer.reply.read(event))) for event in batch)
-        ending = line(writer.chunk([], usage=writer.usage())) if options.include_usage else ""
-    except Exception as error:  # the status has been sent
-        ending = line(error_body(Refusal.of(error)))
-    yield ending + "data: [DONE]\n\n"

@@ -52,9 +52,9 @@ class ChoiceWriter(ABC):
     kind: str
     chunk_kind: str
 
-    def __init__(self, reply: Reply, token_ids: bool) -> None:
+    def __init__(self, reply: Reply, token_ids: bool, created: int) -> None:
         self.reply, self._token_ids = reply, token_ids
-        self._head = {"id": f"{self.id_prefix}-{reply.name}", "created": int(time.time()), "model": reply.model}
+        self._head = {"id": f"{self.id_prefix}-{reply.name}", "created": created, "model": reply.model}
         self._pieces: dict[int, list[Json]] = {}
 
     def piece(self, delta: Delta) -> Json:
@@ -99,8 +99,8 @@ class ChoiceWriter(ABC):
 class CompletionWriter(ChoiceWriter):
     id_prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, reply: Reply, token_ids: bool) -> None:
-        super().__init__(reply, token_ids)
+    def __init__(self, reply: Reply, token_ids: bool, created: int) -> None:
+        super().__init__(reply, token_ids, created)
         self._sent: Counter[int] = Counter()  # characters, by choice
         self._held: dict[int, list[Scored]] = {}
 
@@ -143,8 +143,8 @@ class CompletionWriter(ChoiceWriter):
 class ChatWriter(ChoiceWriter):
     id_prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, reply: Reply, token_ids: bool) -> None:
-        super().__init__(reply, token_ids)
+    def __init__(self, reply: Reply, token_ids: bool, created: int) -> None:
+        super().__init__(reply, token_ids, created)
         self._kinds: dict[int, str] = {}  # of each choice's last call
         self._parts: dict[int, list[Part]] = {}
 
@@ -202,7 +202,11 @@ class ChatWriter(ChoiceWriter):
 def writer_for(body: CompletionBody | ChatBody | EmbeddingBody, reply: Reply) -> EmbeddingWriter | ChoiceWriter:
     if isinstance(body, EmbeddingBody):
         return EmbeddingWriter(reply, body.encoding_format == "base64")
-    return (ChatWriter if isinstance(body, ChatBody) else CompletionWriter)(reply, body.return_token_ids)
+    return choice_writer(body, reply, int(time.time()))
+
+
+def choice_writer(body: CompletionBody | ChatBody, reply: Reply, created: int) -> ChoiceWriter:
+    return (ChatWriter if isinstance(body, ChatBody) else CompletionWriter)(reply, body.return_token_ids, created)
 
 
 def _spelled(token: bytes) -> str:

@@ -1,8 +1,9 @@
 """The HTTP routes of the Responses API."""
 
 import asyncio
+import time
 from collections.abc import Sequence
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from fastapi import FastAPI, Request, Response
@@ -14,23 +15,19 @@ from kvferry.deployments.processing.request import Conversation
 from kvferry.deployments.protocols.bodies import parse
 from kvferry.deployments.protocols.http import json_response, post
 from kvferry.deployments.protocols.named_events import NamedEvents, NamedEventStream
-from kvferry.deployments.protocols.responses.background import BackgroundResponses
+from kvferry.deployments.protocols.responses.background import BackgroundResponses, Replay
 from kvferry.deployments.protocols.responses.items import AnyItem, without_oldest_turns
 from kvferry.deployments.protocols.responses.schema import InputTokensBody, ItemsQuery, ResponseBody, RetrieveQuery
 from kvferry.deployments.protocols.responses.storage import Storage
 from kvferry.deployments.protocols.responses.writer import ResponseWriter
+from kvferry.deployments.protocols.resumable_response import ResumableResponse
 from kvferry.deployments.refusals import Unavailable
 from kvferry.engine.errors import InvalidRequest
-
-NO_ROOM = (
-    "The response store has no room for this background response. "
-    "Try again later, leave out background, or raise limits.response_store_size."
-)
 
 
 def add_routes(app: FastAPI, gateway: Gateway) -> None:
     storage = Storage(gateway.response_store, gateway.model.settings.limits)
-    background = BackgroundResponses(storage)
+    background = BackgroundResponses(storage, gateway.streams)
 
     async def keep(writer: ResponseWriter, items: Sequence[AnyItem]) -> None:
         """Before the client has the response, since it may go on from it at once, at any ingress."""
@@ -46,7 +43,13 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
         conversation, toolbox = await asyncio.to_thread(body.conversation, items)
         echo = await asyncio.to_thread(body.echo)
         reply, batches = await _generate(gateway, body, conversation)
-        writer = ResponseWriter(reply, echo, toolbox)
+        if body.background:
+            replay = await background.start(reply, batches, echo, toolbox, items)
+            if body.stream:
+                return _streamed(replay, None)
+            await replay.entries.aclose()
+            return json_response(replay.writer.response)
+        writer = ResponseWriter(reply, echo, toolbox, int(time.time()))
 
         async def events() -> NamedEvents:
             async for each in writer.events(batches):
@@ -54,23 +57,13 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
             await keep(writer, items)
             yield [writer.last_event()]
 
-        if body.background:
-            async with AsyncExitStack() as on_failure:
-                on_failure.push_async_callback(batches.aclose)
-                if not await storage.save(writer.response, items, "running"):
-                    raise Unavailable(NO_ROOM, 503, "store_full")
-                on_failure.pop_all()
-            unread = background.start(writer, batches, body.stream)
-            if body.stream:
-                return NamedEventStream(unread, writer.in_progress, None, numbered=True)
-        elif body.stream:
+        if body.stream:
             return NamedEventStream(events(), writer.in_progress, batches, numbered=True)
-        else:
-            async with aclosing(batches):
-                async for batch in batches:
-                    for event in batch:
-                        writer.write(reply.read(event))
-            await keep(writer, items)
+        async with aclosing(batches):
+            async for batch in batches:
+                for event in batch:
+                    writer.write(reply.read(event))
+        await keep(writer, items)
         return json_response(writer.response)
 
     @post(app, "/v1/responses/input_tokens", InputTokensBody)
@@ -82,9 +75,11 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
 
     @app.get("/v1/responses/{response_id}")
     async def retrieve_response(response_id: str, request: Request) -> Response:
-        """A stored response."""
-        parse(RetrieveQuery, dict(request.query_params))
-        return json_response(await storage.response(response_id))
+        """A stored response. With `stream`, the events of a background one that follow `starting_after`."""
+        query = parse(RetrieveQuery, dict(request.query_params))
+        if query.stream:
+            return _streamed(await background.open(response_id), query.starting_after)
+        return json_response(await background.retrieve(response_id))
 
     @app.get("/v1/responses/{response_id}/input_items")
     async def list_input_items(response_id: str, request: Request) -> Response:
@@ -104,8 +99,12 @@ def add_routes(app: FastAPI, gateway: Gateway) -> None:
     @app.delete("/v1/responses/{response_id}")
     async def delete_response(response_id: str) -> Response:
         """Forget a stored response, and stop it if it is running."""
-        await storage.delete(response_id)
+        await background.delete(response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
+
+
+def _streamed(replay: Replay, starting_after: int | None) -> Response:
+    return ResumableResponse(replay.chunks(-1 if starting_after is None else starting_after), replay.entries)
 
 
 async def _generate(gateway: Gateway, body: ResponseBody, conversation: Conversation) -> tuple[Reply, Events]:

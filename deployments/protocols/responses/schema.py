@@ -110,17 +110,12 @@ class ResponseBody(InputTokensBody):
 
 class RetrieveQuery(BaseModel):
     stream: bool = False
-    starting_after: int | None = None
+    starting_after: int | None = Field(default=None, ge=-1)
 
     @model_validator(mode="after")
-    def _is_not_a_resumption(self) -> Self:
-        if self.stream or self.starting_after is not None:
-            raise InvalidRequest(
-                "A response's stream can't be replayed or resumed. Leave out stream and starting_after to get the "
-                "response whole. To have one outlive its connection, create it with background set to true.",
-                "stream" if self.starting_after is None else "starting_after",
-                "unsupported_parameter",
-            )
+    def _only_a_stream_is_resumed(self) -> Self:
+        if self.starting_after is not None and not self.stream:
+            raise InvalidRequest("starting_after resumes a stream. Set stream to true, or leave it out.", "stream")
         return self
 
 

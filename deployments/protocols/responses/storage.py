@@ -10,15 +10,13 @@ from pydantic import BaseModel
 from ray.exceptions import RayError
 
 from kvferry.cluster.config import LimitSettings
-from kvferry.cluster.response_store import ResponseStore, ResponseStoreClient, State, Stored
+from kvferry.cluster.response_store import Progress, ResponseStore, ResponseStoreClient, State, Stored
 from kvferry.deployments.protocols.bodies import Json, check_size, parse, read_json
 from kvferry.deployments.protocols.responses.items import AnyItem, Items, Reference
 from kvferry.deployments.protocols.responses.schema import InputTokensBody
 from kvferry.deployments.protocols.responses.writer import response_id_of
 from kvferry.deployments.refusals import Unavailable
 from kvferry.engine.errors import InvalidRequest
-
-LOST = {"code": "server_error", "message": "The ingress replica that ran this response has stopped. Create it again."}
 
 logger = logging.getLogger(__name__)
 
@@ -33,31 +31,30 @@ class Storage:
     def __init__(self, store: ResponseStoreClient, limits: LimitSettings) -> None:
         self._store, self._limits = store, limits
 
-    async def save(self, response: Json, items: Sequence[AnyItem], state: State = "ended") -> bool:
-        """False if it isn't kept."""
+    async def save(self, response: Json, items: Sequence[AnyItem]) -> bool:
+        """Of a response that has ended. False if it isn't kept."""
         if not self._limits.response_store_size:
             return False
-        stored = await asyncio.to_thread(_record, state, response, items)
-        return stored.size <= self._limits.response_store_size and await self._call(
-            ResponseStore.put, response["id"], stored
-        )
+        name = response["id"]
+        stored = await asyncio.to_thread(lambda: Stored("ended", encode(response), listed(name, items)))
+        return await self.put(name, stored)
 
-    async def finish(self, response: Json) -> None:
-        await self._call(ResponseStore.finish, response["id"], await asyncio.to_thread(_encode, response))
+    async def put(self, name: str, stored: Stored) -> bool:
+        return stored.size <= self._limits.response_store_size and await self._call(ResponseStore.put, name, stored)
 
-    async def renew(self, names: list[str]) -> list[str]:
-        return list(await self._call(ResponseStore.renew, names))
+    async def finish(self, name: str, stored: Stored) -> Stored:
+        return Stored(*await self._call(ResponseStore.finish, name, stored))
 
-    async def response(self, name: str) -> Json:
-        return await asyncio.to_thread(_response, await self._get(name, with_items=False))
+    async def renew(self, progress: dict[str, Progress]) -> dict[str, State | None]:
+        return dict(await self._call(ResponseStore.renew, progress))
 
     async def input_items(self, name: str) -> list[Json]:
-        return list(await asyncio.to_thread(json.loads, (await self._get(name, with_items=True)).items))
+        return list(await asyncio.to_thread(json.loads, (await self.get(name, whole=True)).items))
 
     async def cancel(self, name: str) -> Json:
         if (stored := await self._call(ResponseStore.cancel, name)) is None:
             raise self._missing(f"response '{name[:100]}'", "response_id", "response_not_found")
-        return await asyncio.to_thread(_response, stored)
+        return await asyncio.to_thread(response_of, stored)
 
     async def delete(self, name: str) -> None:
         if not await self._call(ResponseStore.delete, name):
@@ -72,8 +69,8 @@ class Storage:
 
     async def _conversation_of(self, name: str) -> list[AnyItem]:
         field = "previous_response_id"
-        stored = await self._get(name, True, field, "previous_response_not_found")
-        if stored.state == "running":
+        stored = await self.get(name, True, field, "previous_response_not_found")
+        if stored.state in ("running", "lost"):
             raise InvalidRequest(f"The response '{name}' is still in progress. Wait for it, or cancel it.", field)
 
         def read() -> list[AnyItem]:
@@ -89,7 +86,7 @@ class Storage:
         for reference in references:
             if reference not in known:
                 stored = await self._call(ResponseStore.get, response_id_of(reference), False)
-                output = (await asyncio.to_thread(_response, stored))["output"] if stored else []
+                output = (await asyncio.to_thread(response_of, stored))["output"] if stored else []
                 known |= {item["id"]: item for item in output}
             if reference not in known:
                 raise self._missing(f"output item '{reference[:100]}'", "input", "item_not_found")
@@ -98,16 +95,14 @@ class Storage:
         def read() -> list[AnyItem]:
             size = 0
             for item in items:  # a short reference may stand for a long item, and be repeated
-                size += len(_encode(item))
+                size += len(encode(item))
                 check_size(size, self._limits)
             return parse(History, {"items": items}).items
 
         return await asyncio.to_thread(read)
 
-    async def _get(
-        self, name: str, with_items: bool, param: str = "response_id", code: str = "response_not_found"
-    ) -> Stored:
-        stored: Stored | None = await self._call(ResponseStore.get, name, with_items)
+    async def get(self, name: str, whole: bool, param: str = "response_id", code: str = "response_not_found") -> Stored:
+        stored: Stored | None = await self._call(ResponseStore.get, name, whole)
         if stored is None:
             raise self._missing(f"response '{name[:100]}'", param, code)
         return stored
@@ -130,17 +125,15 @@ class Storage:
             ) from None
 
 
-def _encode(content: Any) -> bytes:
+def encode(content: Any) -> bytes:
     # Not as ASCII, in which other scripts take twice the room. An id or a tool may hold a lone surrogate.
     return json.dumps(content, ensure_ascii=False, separators=(",", ":")).encode(errors="backslashreplace")
 
 
-def _record(state: State, response: Json, items: Sequence[AnyItem]) -> Stored:
-    name = response["id"].removeprefix("resp_")
-    listed = [{"id": f"in_{name}_{number}"} | item.listed() for number, item in enumerate(items)]
-    return Stored(state, _encode(response), _encode(listed))
+def listed(response_id: str, items: Sequence[AnyItem]) -> bytes:
+    name = response_id.removeprefix("resp_")
+    return encode([{"id": f"in_{name}_{number}"} | item.listed() for number, item in enumerate(items)])
 
 
-def _response(stored: Stored) -> Json:
-    changes: dict[State, Json] = {"cancelled": {"status": "cancelled"}, "lost": {"status": "failed", "error": LOST}}
-    return dict(json.loads(stored.response)) | changes.get(stored.state, {})
+def response_of(stored: Stored) -> Json:
+    return dict(json.loads(stored.response)) | ({"status": "cancelled"} if stored.state == "cancelled" else {})

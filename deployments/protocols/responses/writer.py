@@ -85,12 +85,12 @@ class OutputItem:
 class ResponseWriter:
     """Each method returns the events that are due. `response` is made of what they held."""
 
-    def __init__(self, reply: Reply, echo: Json, toolbox: Toolbox) -> None:
+    def __init__(self, reply: Reply, echo: Json, toolbox: Toolbox, created: int) -> None:
         self.reply, self.id, self._toolbox = reply, f"resp_{reply.name}", toolbox
         self._begun: Json = echo | {
             "id": self.id,
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": created,
             "model": reply.model,
             "temperature": reply.params.temperature,
             "top_p": reply.params.top_p,
@@ -105,12 +105,15 @@ class ResponseWriter:
 
     async def events(self, batches: Events) -> AsyncIterator[list[Json]]:
         """All but the last event, which has to wait until the response is stored."""
-        yield [{"type": "response.created", "response": self._begun}, *self.in_progress()]
+        yield self.first_events()
         try:
             async for batch in batches:
                 yield [each for event in batch for each in self.write(self.reply.read(event))]
         except Exception as error:  # the status has been sent
-            self._fail(Refusal.of(error))
+            self.fail(Refusal.of(error))
+
+    def first_events(self) -> list[Json]:
+        return [{"type": "response.created", "response": self._begun}, *self.in_progress()]
 
     def in_progress(self) -> list[Json]:
         """Also the keep-alive: Codex doesn't count a comment line as a sign of life."""
@@ -130,7 +133,7 @@ class ResponseWriter:
     def last_event(self) -> Json:
         return {"type": f"response.{self.response['status']}", "response": self.response}
 
-    def _fail(self, refusal: Refusal) -> None:
+    def fail(self, refusal: Refusal) -> None:
         """The open item's last events aren't sent: a client would run a call that they announced."""
         self._end_item("incomplete")
         code = "invalid_prompt" if refusal.status == 400 else "server_error"

@@ -7,12 +7,14 @@ import pytest
 from starlette.testclient import TestClient
 
 from kvferry.cluster.config import LimitSettings
+from kvferry.cluster.journal.client import JournalClient
 from kvferry.cluster.response_store import ResponseStore
 from kvferry.deployments.access import ApiKey
 from kvferry.deployments.dispatch.admission import Admission
 from kvferry.deployments.ingress import ROUTES
 from kvferry.deployments.processing.reply import Delta
 from kvferry.deployments.protocols.http import create_app
+from kvferry.deployments.resuming.streams import Streams
 from kvferry.deployments.telemetry.recorder import Recorder
 from kvferry.engine import InvalidRequest
 from kvferry.engine.request import TokenEvent
@@ -28,6 +30,7 @@ class DictatedGateway:
         self.model = SimpleNamespace(settings=SimpleNamespace(limits=LIMITS))
         self.key, self.response_store = ApiKey(), self
         self.admission, self.recorder = Admission(LIMITS), Recorder()
+        self.streams = Streams(JournalClient("test", None), None, self.recorder, LIMITS)
         self.reset()
 
     def reset(self):

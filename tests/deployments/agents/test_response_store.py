@@ -9,7 +9,7 @@ from kvferry.cluster.response_store import LOST_SECONDS, RECORD_BYTES, ResponseS
 
 
 def record(size, state="ended"):
-    return Stored(state, b"r" * (size - RECORD_BYTES - 1), b"i")
+    return Stored(state, b"r" * (size - RECORD_BYTES - 2), b"i", b"h")
 
 
 @pytest.fixture
@@ -43,33 +43,35 @@ def test_a_response_expires_unless_it_is_used_or_running(store, clock):
     assert not store.delete("b") and held(store, "rab") == "ra" and store.size == 2000
 
 
-def test_a_running_response_is_lost_with_its_ingress(store, clock):
+def test_a_running_response_is_lost_until_an_ingress_runs_it(store, clock):
     store.put("a", record(1000, "running"))
     store.put("b", record(1000, "running"))
     clock.now = LOST_SECONDS
-    assert store.renew(["a"]) == []
+    assert store.renew({"a": (5, 1)}) == {}
     clock.now += 1
     assert [store.get(name, False).state for name in "ab"] == ["running", "lost"]
+    assert store.renew({"a": (4, 9), "b": (1, 1), "c": (1, 1)}) == {"c": None}
+    assert [store.get(name, False)[::4] for name in "ab"] == [("running", (5, 1)), ("running", (1, 1))]
 
 
 def test_a_cancellation_stands_though_the_response_ends_before_its_ingress_hears(store):
     store.put("a", record(1000, "running"))
-    assert store.cancel("a").state == "cancelled" and store.renew(["a"]) == ["a"]
-    store.finish("a", b"whole")
+    assert store.cancel("a").state == "cancelled" and store.renew({"a": (0, 0)}) == {"a": "cancelled"}
+    assert store.finish("a", record(1200)).state == "cancelled"
     assert store.get("a", True) == record(1000, "cancelled")
+    assert store.delete("a") and store.finish("a", record(1200)).state == "deleted" and not store.get("a", True)
 
 
 def test_the_size_is_exact_and_within_the_budget_whatever_is_done(store, clock):
     rng = random.Random(0)
     actions = [
         lambda name: store.put(name, record(rng.randint(600, 3200), rng.choice(["running", "ended"]))),
-        lambda name: store.finish(name, b"r" * rng.randint(0, 3000)),
-        lambda name: store.renew([name]),
+        lambda name: store.finish(name, record(rng.randint(600, 3200))),
+        lambda name: store.renew({name: (0, 0)}),
         store.cancel,
         store.delete,
     ]
     for _ in range(2000):
         clock.now += rng.expovariate(1 / 4)
         rng.choice(actions)(rng.choice("abcde"))
-        found = [store.get(name, True) for name in "abcde"]
-        assert store.size == sum(each.size for each in found if each) <= 3000
+        assert store.size == sum(each.size for each, _ in store._records.values()) <= 3000

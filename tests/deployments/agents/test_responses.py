@@ -6,14 +6,12 @@ from ray.exceptions import RayError
 
 from kvferry.deployments.processing.reply import Delta
 from kvferry.deployments.protocols import named_events as streams
-from kvferry.deployments.protocols.responses import background
 from kvferry.deployments.protocols.responses.schema import InputTokensBody, ResponseBody
 from kvferry.deployments.refusals import Unavailable
 from kvferry.engine.request import TokenEvent, TokenLogprobs
 from kvferry.engine.text.parts import Arguments, CallStart, Reasoning, Text
 from kvferry.engine.text.tool_use import Tool
 from support.agent_types import checked_response, checked_response_events, named_events
-from trials.client import wait_for
 
 CLOCK = {"type": "function", "name": "clock", "parameters": {"type": "object"}, "strict": True}
 PATCH = {
@@ -208,7 +206,7 @@ def test_a_reply_outlives_a_store_that_is_down(http, gateway, monkeypatch):
 
     monkeypatch.setattr(gateway, "call", down)
     assert not create(http)["store"] and not stream(http)[-1]["response"]["store"]
-    assert post(http, previous_response_id="resp_1").status_code == post(http, background=True).status_code == 503
+    assert post(http, previous_response_id="resp_1").status_code == 503
     assert gateway.open_replies == 0
 
 
@@ -221,35 +219,9 @@ def test_neither_a_chain_nor_references_get_past_the_body_limit(http, gateway):
     assert post(http, input=[reference] * 2).status_code == 413
 
 
-def test_a_background_response_is_retrieved_when_it_has_ended(http, gateway):
-    gateway.steps = [0.01, Text("Hi")]
-    begun = create(http, background=True)
-    assert begun["status"] == "in_progress"
-    wait_for(lambda: retrieve(http, begun)["status"] == "completed", "the response", 5)
-    assert http.post(f"/v1/responses/{begun['id']}/cancel").json()["output"][0]["content"][0]["text"] == "Hi"
-    streamed = stream(http, background=True)[-1]["response"]
-    assert streamed["status"] == "completed" and retrieve(http, streamed) == streamed
-
-
-@pytest.mark.parametrize("method", ["cancel", "delete"])
-def test_a_background_response_is_stopped(http, gateway, monkeypatch, method):
-    monkeypatch.setattr(background, "RENEW_SECONDS", 0.01)
-    gateway.steps = [100.0]
-    begun = create(http, background=True)
-    assert "still in progress" in post(http, previous_response_id=begun["id"]).text and gateway.open_replies == 1
-    if method == "cancel":
-        assert checked_response(http.post(f"/v1/responses/{begun['id']}/cancel").json())["status"] == "cancelled"
-    else:
-        http.delete(f"/v1/responses/{begun['id']}").raise_for_status()
-    wait_for(lambda: gateway.open_replies == 0, "the abort", 5)
-    assert http.get(f"/v1/responses/{begun['id']}").json().get("status") == {"cancel": "cancelled"}.get(method)
-
-
-def test_only_a_background_response_is_cancelled_and_no_stream_is_resumed(http):
+def test_only_a_background_response_is_cancelled(http):
     path = f"/v1/responses/{create(http)['id']}"
     assert "close its connection" in http.post(f"{path}/cancel").json()["error"]["message"]
-    error = http.get(path, params={"stream": True, "starting_after": 3}).json()["error"]
-    assert (error["param"], error["code"]) == ("starting_after", "unsupported_parameter")
 
 
 @pytest.mark.parametrize(
