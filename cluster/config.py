@@ -145,6 +145,10 @@ class LimitSettings(Settings):
     """Of the responses that the Responses API keeps. Past it, the least recently used go. 0 keeps none."""
     response_store_s: float = Field(default=3600, gt=0)
     """How long a stored response is kept after it was last written or used."""
+    journal_size: Size = 256 << 20
+    """Of the journal of resumable streams. Past it, those unread the longest go. With 0, there is no journal."""
+    journal_s: float = Field(default=600, gt=0)
+    """How long the journal keeps a stream that nobody reads."""
 
 
 class AppSettings(Settings):

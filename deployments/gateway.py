@@ -14,6 +14,7 @@ from ray.serve.handle import DeploymentHandle
 
 from kvferry.cluster.directory import ANSWER_SECONDS, ReplicaDirectory
 from kvferry.cluster.frontends import Frontend
+from kvferry.cluster.journal.client import JournalClient
 from kvferry.cluster.kv_transfer import rpc
 from kvferry.cluster.manager_actor import ManagerSpec
 from kvferry.cluster.messages import Retire
@@ -31,6 +32,7 @@ from kvferry.deployments.processing.reply import Reply
 from kvferry.deployments.processing.request import InferenceRequest, Prompt
 from kvferry.deployments.processing.text import Encoded
 from kvferry.deployments.refusals import Unavailable
+from kvferry.deployments.resuming.streams import Streams
 from kvferry.deployments.telemetry.record import current_record
 from kvferry.deployments.telemetry.recorder import Recorder
 from kvferry.engine.errors import InvalidRequest
@@ -67,6 +69,8 @@ class Gateway:
         self.adapters = AdapterDirectory(spec.model, f"{application}/{min(spec.identities).hex()}")
         frontends = [self._tokenizer, self._detokenizer]
         self.monitor = ClusterMonitor(self.model.name, self.directory, frontends, lambda: self.dispatcher.queued)
+        journal = JournalClient.of_actor(application, spec.manager.name, limits.journal_size, limits.journal_s)
+        self.streams = Streams(journal, self.resume, self.recorder, limits, self._settings.engine.seed)
         self.key.warn_if_exposed()
 
     async def generate(self, request: InferenceRequest) -> tuple[Reply, Events]:

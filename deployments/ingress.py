@@ -37,6 +37,7 @@ class IngressDeployment(GrpcMethods):
         self._tasks = [
             spawn(self.gateway.dispatcher.watch()),
             spawn(monitor.watch()),
+            spawn(self.gateway.streams.keep_connected()),
             spawn(log_activity(monitor.cluster)),
         ]
         if spec.model.settings.frontend_replicas > 1:

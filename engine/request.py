@@ -87,6 +87,7 @@ class TokenEvent:
     offsets: tuple[int, ...] = ()  # where each token starts in the choice's text, with logprobs
     spellings: dict[int, bytes] = field(default_factory=dict)  # of every token that has a logprob
     thinking_tokens: int = 0  # how many of the choice's tokens so far were thinking
+    token_ends: tuple[tuple[int, int], ...] = ()  # if it has several: `len(text)` and `thinking_tokens` after each
 
 
 @dataclass(frozen=True)

@@ -166,9 +166,12 @@ class Detokenizer:
                 return None
             event.index = stream.tokens
             event.token_ids, event.logprobs = event.token_ids[repeated:], event.logprobs[repeated:]
+        ends: list[tuple[int, int]] = []
         for count, token in enumerate(event.token_ids, start=1):
             text, stop = stream.add(token)
             event.text += text
+            if len(event.token_ids) > 1:
+                ends.append((len(event.text), stream.thinking.tokens if stream.thinking else 0))
             if event.logprobs:
                 event.offsets += (stream.offset(token),)
             if stop is not None:
@@ -177,6 +180,7 @@ class Detokenizer:
                 break
         else:
             event.text += stream.flush() if event.finish_reason else ""
+        event.token_ends = tuple(ends)
         if stream.thinking:
             event.thinking_tokens = stream.thinking.tokens
         if event.finish_reason:

@@ -27,6 +27,7 @@ CODE_OF_STATUS = {
     401: StatusCode.UNAUTHENTICATED,
     404: StatusCode.NOT_FOUND,
     408: StatusCode.RESOURCE_EXHAUSTED,
+    409: StatusCode.ABORTED,
     413: StatusCode.RESOURCE_EXHAUSTED,
     429: StatusCode.RESOURCE_EXHAUSTED,
     503: StatusCode.UNAVAILABLE,

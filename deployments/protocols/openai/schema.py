@@ -150,6 +150,7 @@ class GenerationBody(InferenceBody, SamplingFields):
     return_token_ids: bool = False
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    resumable: bool = Field(default=False, description="The stream can be resumed with the header Last-Event-ID.")
 
     def constraint(self) -> tuple[str, StructuredOutputsParams | None]:
         """The field that holds it, and the constraint."""
