@@ -28,7 +28,7 @@ from kvferry.engine.request import Request, TokenEvent
 MOST_AT_ONCE = 256  # entries, so that a long replay doesn't hold up the event loop
 INTERRUPTED = "stream_interrupted"
 # These end a connection, and not the stream.
-INTERRUPTIONS = ("server_stopping", "slow_reader")
+INTERRUPTIONS = {"server_stopping": "the server is stopping", "slow_reader": "it was read too slowly"}
 DIVERGED = Refusal(
     409,
     "The stream can't go on from what you have: that part is no longer in the journal, and generating it again gave "

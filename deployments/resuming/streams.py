@@ -27,7 +27,7 @@ from kvferry.cluster.journal.records import last_entry
 from kvferry.deployments.dispatch.dispatcher import Events
 from kvferry.deployments.refusals import Refusal
 from kvferry.deployments.resuming.entries import START, Position, has_ended
-from kvferry.deployments.resuming.stream import INTERRUPTED, Entries, Head, Stream
+from kvferry.deployments.resuming.stream import INTERRUPTED, INTERRUPTIONS, Entries, Head, Stream
 from kvferry.deployments.telemetry.record import current_record
 from kvferry.deployments.telemetry.recorder import REQUEST_ID, Recorder
 from kvferry.engine.request import Request
@@ -116,7 +116,8 @@ class Streams:
     def _stream(self, name: str) -> Stream:
         def interrupt(refusal: Refusal) -> None:
             self._is_stopping |= refusal.code == "server_stopping"
-            self._close(stream, Refusal(503, f"{refusal.message} The stream can be resumed.", INTERRUPTED))
+            message = f"The stream was interrupted because {INTERRUPTIONS[refusal.code]}. Resume it."
+            self._close(stream, Refusal(503, message, INTERRUPTED))
 
         stream = self._streams.get(name) or Stream(name, self._journal, self._resume, self._most_unread, interrupt)
         self._streams[name], stream.record = stream, current_record()

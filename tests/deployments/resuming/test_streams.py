@@ -39,6 +39,9 @@ RESPONSE = {"input": HI, "tools": [{"type": "function"} | CLOCK], "top_logprobs"
 def quick(monkeypatch):
     for module, name in ((client, "RETRY_SECONDS"), (server, "BEAT_SECONDS"), (background, "RENEW_SECONDS")):
         monkeypatch.setattr(module, name, 0.01)
+    # Describing the routes would take most of each test's time.
+    monkeypatch.setattr("kvferry.deployments.protocols.http.models_json_schema", lambda *_, **__: (0, {"$defs": {}}))
+    monkeypatch.setattr("fastapi.FastAPI.openapi", lambda _: {})
     monkeypatch.delenv("KVFERRY_API_KEY", raising=False)
 
 
@@ -165,6 +168,7 @@ async def test_what_the_journal_lacks_is_generated_again_and_checked(
     monkeypatch.setattr(streams, "ANSWER_SECONDS", 0.2)
     cluster.engine.is_reproducible = is_reproducible
     stream, taken = await begun(cluster, here, body)
+    there.streams.adopt = lambda name: None  # so that it starts only once `here` has died
     await here.cut_off() if fault == "lags" else cluster.kill_journal()
     cluster.engine.limit = 40
     taken += await take(stream, 45 if body is CHAT else 12)
@@ -303,7 +307,7 @@ async def test_a_slow_reader_loses_its_connection_and_not_its_stream(cluster, he
 
     stream = await open_stream(here, "completions", "", request)
     await until(lambda: not cluster.engine.running)
-    with pytest.raises(Unavailable, match="too slowly. The stream can be resumed"):
+    with pytest.raises(Unavailable, match="too slowly. Resume it"):
         await anext(stream.entries)
     again = await open_stream(there, "completions", stream.event_id(stream.seen), request)
     assert len([entry async for batch in again.entries for entry in batch]) == 8 * 99 + 1
@@ -356,7 +360,18 @@ async def test_our_grpc_clients_resume_by_themselves(cluster, here, there):
 
 
 @with_cluster()
-async def test_bad_input_keep_alives_and_the_log(cluster, here, there, monkeypatch, caplog):
+async def test_our_grpc_client_streams_from_a_server_that_cannot_resume(cluster, here, there):
+    async def unknown(request, context):
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED)
+
+    here.GenerateResumable = unknown
+    async with AsyncClient(f"{HOST}:{await here.serve_grpc()}") as rpc:
+        assert [each async for each in rpc.stream("One")][-1].usage.completion_tokens == 16
+    await here.grpc_server.stop(0)
+
+
+@with_cluster()
+async def test_bad_input_the_key_keep_alives_and_the_log(cluster, here, there, monkeypatch, caplog):
     caplog.set_level(logging.DEBUG, "kvferry")
     monkeypatch.setattr(named_events, "KEEP_ALIVE_SECONDS", 0.001)
     stream, taken = await begun(cluster, here, CHAT)
@@ -379,6 +394,10 @@ async def test_bad_input_keep_alives_and_the_log(cluster, here, there, monkeypat
     for wrong in (f"{secret}.{count}.00000000", f"{secret}.99999.00000000"):
         with pytest.raises(openai.APIError, match="gave other tokens"):
             await rest(here, CHAT, [{"event_id": wrong}])
+    monkeypatch.setattr(there.key, "_key", b"sesame")
+    for request in (post(there, CHAT, taken[0]), there.client.responses.retrieve(name, stream=True)):
+        with pytest.raises(openai.AuthenticationError):
+            await request
     log = "".join(each.getMessage() for each in caplog.records if each.name.startswith("kvferry"))
     assert "/v1/chat/completions" in log and not any(each in log for each in (secret[-32:], name, "A secret"))
     assert secret[-32:] not in json.dumps({key: value for key, value in taken[0].items() if key != "event_id"})
