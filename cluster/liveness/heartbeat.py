@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import secrets
 import socket
@@ -49,10 +50,15 @@ class Heartbeat:
         self._reading, self._writing = os.pipe()
         os.set_blocking(self._writing, False)
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._gil_seconds = math.inf
         threading.Thread(target=self._run, args=[self._start_watchdog()], name="kvferry-heartbeat", daemon=True).start()
 
-    def follow_loop(self) -> None:
-        """Beat from the running event loop, so that a block in it counts too. Loading may block, so call it after."""
+    def follow_loop(self, gil_seconds: float | None = None) -> None:
+        """Beat from the running event loop, so that a block in it counts too. Loading may block, so call it after.
+
+        A call may sleep for `gil_seconds` while it holds the GIL. By default that is as long as the loop may block.
+        """
+        self._gil_seconds = gil_seconds or 2 * hang_timeout()
         self._loop = asyncio.get_running_loop()
 
     def _start_watchdog(self) -> "subprocess.Popen[bytes]":
@@ -69,6 +75,7 @@ class Heartbeat:
             if self._loop is None or self._loop.is_closed():
                 self._beat()
             else:
+                self._send(watchdog.GIL_IS_FREE)
                 self._loop.call_soon_threadsafe(self._beat)
             time.sleep(watchdog.BEAT_SECONDS)
             if child.poll() is not None:
@@ -76,5 +83,8 @@ class Heartbeat:
                     child = self._start_watchdog()
 
     def _beat(self) -> None:
+        self._send(threading.get_native_id())
+
+    def _send(self, thread: int) -> None:
         with contextlib.suppress(BlockingIOError):
-            os.write(self._writing, threading.get_native_id().to_bytes(watchdog.BEAT_BYTES))
+            os.write(self._writing, watchdog.BEAT.pack(thread, self._gil_seconds))

@@ -9,10 +9,12 @@ Every process of a server has one, so it imports only the standard library.
 
 import contextlib
 import hmac
+import math
 import os
 import selectors
 import signal
 import socket
+import struct
 import sys
 import time
 from typing import Literal
@@ -21,7 +23,9 @@ Activity = Literal["busy", "asleep", "stopped"]
 
 BEAT_SECONDS = 0.5
 SAMPLE_SECONDS = 0.25
-BEAT_BYTES = 4  # the id of the thread that sends it
+# A heartbeat: the id of the thread that sends it, and the seconds for which a call may sleep while it holds the GIL.
+BEAT = struct.Struct("If")
+GIL_IS_FREE = 0  # in place of an id. It says no more than that, so it ends no silence
 # What a sample adds to the evidence of a hang. A process that sleeps may be waiting for another, so it gets longer.
 WEIGHTS: dict[Activity, float] = {"busy": -0.5, "asleep": 0.5, "stopped": 1}
 SPIN_TIMEOUTS = 10  # of CPU time that an event loop may spend on one callback
@@ -53,22 +57,33 @@ def _cpu_seconds(pid: int, thread: int) -> float:
 class Silence:
     """The evidence that has gathered since a process's last heartbeat."""
 
-    def __init__(self, pid: int, thread: int, timeout: float) -> None:
-        self._pid, self._thread, self._timeout = pid, thread, timeout
+    def __init__(self, pid: int, thread: int, timeout: float, gil_seconds: float = math.inf) -> None:
+        self._pid, self._thread, self._timeout, self._gil_seconds = pid, thread, timeout, gil_seconds
         self._evidence = 0.0
+        self._gil_held = 0.0  # seconds for which no Python has run, and no thread has worked
+        self._free_samples = 0  # for which the GIL still counts as free
         self._first_cpu: float | None = None
 
     @property
     def is_suspect(self) -> bool:
         return self._evidence >= self._timeout / 2
 
+    def gil_is_free(self) -> None:
+        self._gil_held, self._free_samples = 0.0, round(BEAT_SECONDS / SAMPLE_SECONDS) + 1
+
     def sample(self) -> str | None:
         """How the process has hung, once that is certain."""
         seen, cpu = activity(self._pid), _cpu_seconds(self._pid, self._thread)
-        self._evidence = max(0.0, self._evidence + WEIGHTS[seen] * SAMPLE_SECONDS)
+        self._gil_held = max(0.0, self._gil_held + (SAMPLE_SECONDS if seen == "asleep" else -SAMPLE_SECONDS))
+        # A call that sleeps with the GIL may be waiting for a device. It has a limit of its own.
+        if seen != "asleep" or self._free_samples > 0:
+            self._evidence = max(0.0, self._evidence + WEIGHTS[seen] * SAMPLE_SECONDS)
+        self._free_samples -= 1
         self._first_cpu = cpu if self._first_cpu is None else self._first_cpu
         if self._evidence >= self._timeout:
-            return "it is stopped" if seen == "stopped" else "it is blocked, and none of its threads works"
+            return "it is stopped" if seen == "stopped" else "its event loop is blocked, and none of its threads works"
+        if self._gil_held >= self._gil_seconds:
+            return "a call is blocked while it holds the GIL"
         if cpu - self._first_cpu >= SPIN_TIMEOUTS * self._timeout:
             return "its event loop is spinning"
         return None
@@ -115,12 +130,15 @@ def _wait_for_hang(parent: int, timeout: float, observers: Observers, selector: 
             if isinstance(key.fileobj, socket.socket):
                 if observers.read(key.fileobj):
                     return "it was given up while its node was silent"
-            elif beats := os.read(0, 1024 * BEAT_BYTES):
-                silence = Silence(parent, int.from_bytes(beats[-BEAT_BYTES:]), timeout)
-                due = time.monotonic() + BEAT_SECONDS + SAMPLE_SECONDS
-                observers.tell(WELL)
-            else:
+                continue
+            if not (beats := os.read(0, 1024 * BEAT.size)):
                 return None
+            silence.gil_is_free()
+            for thread, gil_seconds in BEAT.iter_unpack(beats):
+                if thread != GIL_IS_FREE:
+                    silence = Silence(parent, thread, timeout, gil_seconds)
+                    due = time.monotonic() + BEAT_SECONDS + SAMPLE_SECONDS
+                    observers.tell(WELL)
         if time.monotonic() >= due:
             if cause := silence.sample():
                 return cause

@@ -106,7 +106,7 @@ class Replica:
             with _going_on_without("the cache manager or this node's tiers, for now"):
                 await asyncio.wrap_future(call)
         await self._warm_up()
-        self._heartbeat.follow_loop()
+        self._heartbeat.follow_loop(self.spec.settings.step_timeout_s)
 
     def status(self) -> ReplicaStatus:
         engine = self.loop.engine

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -55,21 +56,34 @@ class Subject:
         print(line, file=self.popen.stdin, flush=True)
         return self.popen.stdout.readline() == "done\n"
 
+    def kill_watchdog(self):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            self.watchdog.kill()
+
     def cause_of_death(self):
         assert self.popen.wait(60) == -signal.SIGKILL
         return self.popen.stderr.read()
 
 
 @pytest.fixture
-def subject(monkeypatch):
+def start_subject(monkeypatch):
     monkeypatch.setenv(TIMEOUT_VARIABLE, "1")
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen([sys.executable, "-P", "-c", PROGRAM], text=True, **pipes) as popen:
-        subject = Subject(popen)
-        yield subject
-        for process in (subject.process, subject.watchdog):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
+    with contextlib.ExitStack() as stack:
+
+        def start():
+            popen = stack.enter_context(subprocess.Popen([sys.executable, "-P", "-c", PROGRAM], text=True, **pipes))
+            stack.callback(popen.kill)
+            subject = Subject(popen)
+            stack.callback(subject.kill_watchdog)
+            return subject
+
+        yield start
+
+
+@pytest.fixture
+def subject(start_subject):
+    return start_subject()
 
 
 def observe(subject, action):
@@ -95,18 +109,25 @@ def test_a_stopped_process_is_killed_and_its_observer_told(subject):
     assert f"Killing the subject (pid {subject.popen.pid}): it is stopped." in subject.cause_of_death()
 
 
-@pytest.mark.parametrize("line", ["heartbeat.follow_loop(); threading.Event().wait()", "ctypes.PyDLL(None).pause()"])
-def test_a_blocked_event_loop_or_a_deadlock_under_the_gil_is_a_hang(subject, line):
-    assert not subject.run(line)
-    assert "it is blocked" in subject.cause_of_death()
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("threading.Event().wait()", "its event loop is blocked"), ("ctypes.PyDLL(None).pause()", "holds the GIL")],
+)
+def test_a_blocked_event_loop_or_a_deadlock_under_the_gil_is_a_hang(subject, line, cause):
+    assert not subject.run(f"heartbeat.follow_loop(); heartbeat._beat(); {line}")
+    assert cause in subject.cause_of_death()
 
 
-def test_long_work_under_the_gil_is_no_hang(subject):
-    assert subject.run("heartbeat.follow_loop(); hold_gil(4)")
-
-
-def test_loading_may_block_the_event_loop(subject):
-    assert subject.run("time.sleep(3.5)")
+def test_long_work_a_wait_for_a_device_and_loading_are_no_hangs(start_subject):
+    lines = [
+        "heartbeat.follow_loop(); heartbeat._beat(); hold_gil(4)",
+        "heartbeat.follow_loop(60); heartbeat._beat(); ctypes.PyDLL(None).sleep(4)",
+        "time.sleep(4)",
+        "ctypes.PyDLL(None).sleep(4)",
+    ]
+    subjects = [start_subject() for _ in lines]
+    with ThreadPoolExecutor(len(lines)) as threads:
+        assert list(threads.map(Subject.run, subjects, lines)) == [True] * len(lines)
 
 
 def test_an_event_loop_that_spins_is_judged_by_its_own_cpu_time(monkeypatch):
