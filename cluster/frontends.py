@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -15,9 +16,9 @@ from kvferry.cluster.liveness.observer import Loss, Observer
 from kvferry.cluster.tasks import Coalesced, spawn
 
 LIST_SECONDS = 3.0
-DELISTING_SECONDS, DELISTING_TRIES = 0.5, 20
 
 logger = logging.getLogger(__name__)
+lost_actors: deque[str] = deque(maxlen=1000)  # Serve's router in this process avoids them
 
 
 class Frontend:
@@ -49,34 +50,25 @@ class Frontend:
             self._calls.discard(call)
 
     async def _list(self) -> None:
-        with suppress(TimeoutError):
-            for contact in await self._ping(LIST_SECONDS):
-                if contact in self._observers:
-                    self._observers[contact].heard()
-                else:
-                    self._observers[contact] = Observer(contact)
-                    spawn(self._follow(self._observers[contact]))
+        with suppress(RayServeException, TimeoutError):  # it has no replica, or one is slow
+            calls = self.handle.broadcast("ping")
+            for answer in await calls.results_async(timeout_s=LIST_SECONDS, return_exceptions=True):
+                if isinstance(answer, Contact):
+                    self._hear(answer)
 
-    async def _ping(self, seconds: float) -> list[Contact]:
-        try:
-            results = await self.handle.broadcast("ping").results_async(timeout_s=seconds, return_exceptions=True)
-        except RayServeException:  # it has no replica
-            return []
-        return [result for result in results if isinstance(result, Contact)]
+    def _hear(self, contact: Contact) -> None:
+        if contact in self._observers:
+            self._observers[contact].heard()
+        elif contact.actor not in lost_actors:
+            self._observers[contact] = Observer(contact)
+            spawn(self._follow(self._observers[contact]))
 
     async def _follow(self, observer: Observer) -> None:
         loss = await until_actor_lost(observer)
         del self._observers[observer.contact]
+        lost_actors.append(observer.contact.actor)
         logger.warning("Lost a %s (pid %d on %s): %s.", self.name, *observer.contact[:2], loss.value)
         if loss is Loss.SILENT:
-            await self._until_delisted()
             for call in self._calls:
                 if not call.expired():
                     call.reschedule(0)
-
-    async def _until_delisted(self) -> None:
-        """Until Serve has dropped a silent replica, a call that is made again may go to it again."""
-        for _ in range(DELISTING_TRIES):
-            with suppress(TimeoutError):
-                await self._ping(DELISTING_SECONDS)
-                return

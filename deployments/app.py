@@ -8,6 +8,7 @@ from ray.serve.config import RequestRouterConfig
 
 from kvferry.cluster.autoscaling import scaling_options
 from kvferry.cluster.config import AppSettings
+from kvferry.cluster.frontend_router import FrontendRouter
 from kvferry.cluster.inventory import check_resources, frontend_options, placement_options, platform_for
 from kvferry.cluster.liveness.heartbeat import hang_timeout
 from kvferry.cluster.manager_actor import ManagerSpec
@@ -64,7 +65,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     digest = hashlib.sha256(repr((identities, settings.names, local.cache)).encode()).hexdigest()
     manager = ManagerSpec(f"cache-manager-{digest[:16]}", settings.cache.transfers)
 
-    engines, router = {}, {"request_router_class": f"{PinningRouter.__module__}:{PinningRouter.__name__}"}
+    engines = {}
     for name, pool in settings.pools.items():
         spec = ReplicaSpec(
             name, pool, configs[name], identities[name], manager, local.cache, min(identities.values()), model.limits
@@ -72,18 +73,23 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
         engines[name] = _deployment(
             engine_class,
             f"Engine-{name}",
-            request_router_config=RequestRouterConfig.model_validate(router),
+            request_router_config=_routed_by(PinningRouter),
             health_check_timeout_s=max(30, pool.step_timeout_s),  # a step may hold the GIL throughout
             **scaling_options(pool),
             **placement_options(pool, platforms[name]),
         ).bind(spec)
     front: dict[str, Any] = frontend_options(settings.frontend_resources) | {"num_replicas": settings.frontend_replicas}
-    tokenizer = _deployment(TokenizerDeployment, "Tokenizer", **front).bind(model)
-    detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", **front).bind(model, engines)
+    text = front | {"request_router_config": _routed_by(FrontendRouter)}
+    tokenizer = _deployment(TokenizerDeployment, "Tokenizer", **text).bind(model)
+    detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", **text).bind(model, engines)
     gateway = GatewaySpec(model, frozenset(identities.values()), manager, tokenizer, detokenizer, engines)
     # gRPC holds a whole message before we can refuse it, by default up to 2 GiB. Replies share the limit.
     env = {"RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(min(max(4 * settings.limits.max_body_size, 64 << 20), 2**31 - 1))}
     return _deployment(IngressDeployment, "Ingress", env, **front).bind(gateway)
+
+
+def _routed_by(router: type) -> RequestRouterConfig:
+    return RequestRouterConfig.model_validate({"request_router_class": f"{router.__module__}:{router.__name__}"})
 
 
 def _deployment(kind: type, name: str, env: dict[str, str] | None = None, **options: Any) -> serve.Deployment:

@@ -97,27 +97,6 @@ def test_a_drain_moves_streams_with_their_blocks_and_the_new_replica_is_warmed(s
     assert new["blocks"]["cached"] > 0
 
 
-def test_an_engine_replica_is_killed(server, expected):
-    assert disturb(server, expected, lambda: kill(busiest(server)["pid"]))["resumes"] > 0
-
-
-def test_the_cache_manager_is_killed(server, expected):
-    old = server.cluster()["cache_manager"]["pid"]
-    assert disturb(server, expected, lambda: kill(old))["resumes"] == 0
-    assert server.cluster()["cache_manager"]["pid"] not in (old, None)
-
-
-def test_the_detokenizer_is_killed(ray, server, expected):
-    assert disturb(server, expected, lambda: kill(*ray.pids("Detokenizer")))["resumes"] > 0
-
-
-def test_the_tokenizer_is_killed(ray, server, expected):
-    body, queued = {"prompt": "Some text", "seed": 1}, []
-    reply = server.stream(**body).result()
-    disturb(server, expected, lambda: kill(*ray.pids("Tokenizer")) or queued.append(server.stream(**body)))
-    assert queued[0].result() == reply
-
-
 @pytest.mark.parametrize("kind", ["engine", "cache manager", "Detokenizer", "Tokenizer", "tier"])
 def test_a_frozen_process_is_killed_and_replaced_while_monitoring_answers(ray, server, expected, kind):
     body, frozen, queued = {"prompt": "Some text", "seed": 1}, [], []
@@ -139,10 +118,12 @@ def test_a_frozen_process_is_killed_and_replaced_while_monitoring_answers(ray, s
         watchdog.resume()
         queued.append(server.stream(**body))
 
-    disturb(server, expected, freeze)
+    resumes = disturb(server, expected, freeze)["resumes"]
+    assert (resumes > 0) == (kind in ("engine", "Detokenizer"))
     assert queued[0].result() == reply
     assert psutil.wait_procs(frozen, timeout=60)[1] == []
     wait_for(lambda: f"(pid {frozen[0].pid}): it is stopped." in server.process.log(), "the watchdog's line")
+    assert server.cluster()["cache_manager"]["pid"] not in (frozen[0].pid, None)
 
 
 @pytest.mark.parametrize("kind", ["engine", "Detokenizer"])
