@@ -13,13 +13,13 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 
-def wait_for(condition: Callable[[], T], what: str, seconds: float = 180) -> T:
+def wait_for(condition: Callable[[], T], what: str, seconds: float = 180, period: float = 0.1) -> T:
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {seconds:g} s for {what}.")
-        time.sleep(0.1)
+        time.sleep(period)
     return value
 
 
