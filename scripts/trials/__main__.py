@@ -13,6 +13,7 @@ from trials import (
     load,
     manager_load,
     overload,
+    pauses,
     perplexity,
     ranks,
     replies,
@@ -44,6 +45,7 @@ TRIALS = {
     "drain": transfers.drain,
     "overload": overload.stress,
     "request-log": overload.log_cost,
+    "faults": pauses.measure,
     "manager": manager_load.measure,  # last: it changes this process's environment
 }
 
