@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kvferry.engine.errors import ConfigError, InvalidRequest
 
 if TYPE_CHECKING:
+    from kvferry.engine.adapter import LoRARequest
     from kvferry.engine.llm import LLM
     from kvferry.engine.outputs import CompletionOutput, Logprob, RequestOutput
     from kvferry.engine.params import SamplingParams, StructuredOutputsParams
@@ -27,6 +28,7 @@ _MODULES = {
     "LLM": "llm",
     "CompletionOutput": "outputs",
     "EngineSettings": "settings",
+    "LoRARequest": "adapter",
     "Logprob": "outputs",
     "RequestOutput": "outputs",
     "SamplingParams": "params",
