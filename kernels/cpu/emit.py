@@ -93,21 +93,17 @@ class Value:
     def lane(self, index: int) -> Value:
         return Value(self.code, self.code.builder.extract_element(self.ir, I32(index)))
 
-    def half(self, which: int) -> Value:
-        """The low or the high lanes."""
-        count = self.ir.type.count // 2
-        chosen = self.code.constants(range(which * count, (which + 1) * count), I32)
-        return Value(self.code, self.code.builder.shuffle_vector(self.ir, self.ir, chosen.ir))
-
     def any_above(self, limit: Operand) -> Value:
         lanes = self.code.builder.bitcast((self > limit).ir, ir.IntType(self.ir.type.count))
         return Value(self.code, lanes).differs(0)
 
     def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
         """Combine the lanes pairwise, in a fixed order."""
-        value = self
-        while value.ir.type.count > 1:
-            value = combine(value.half(0), value.half(1))
+        code, value, count = self.code, self, self.ir.type.count
+        while count > 1:
+            count //= 2
+            halves = (code.constants(range(start, start + count), I32).ir for start in (0, count))
+            value = combine(*(Value(code, code.builder.shuffle_vector(value.ir, value.ir, half)) for half in halves))
         return value.lane(0)
 
 
@@ -242,6 +238,10 @@ class Code:
         kind = ir.FunctionType(vector.ir.type, [vector.ir.type])
         constraints = f"={'w' if self.target.is_arm else 'v'},0,~{{memory}}"
         return Value(self, self.builder.asm(kind, "", constraints, [vector.ir], side_effect=True))
+
+    def flush(self, memory: Pointer) -> None:
+        """Makes later loads of this memory real. LLVM would keep what was stored there in registers."""
+        self.builder.asm(ir.FunctionType(VOID, [POINTER]), "", "X,~{memory}", [memory.ir], side_effect=True)
 
     def intrinsic(self, name: str, *values: Value) -> Value:
         kind = values[0].ir.type

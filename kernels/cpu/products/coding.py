@@ -1,6 +1,8 @@
 """How the scaled product turns the words of a matrix into operands, and multiplies them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -11,6 +13,8 @@ from kvferry.kernels.cpu.target import Target
 from kvferry.kernels.operands import GROUP
 
 WIDE_GROUP = 64
+
+Slices = Callable[[int], Value]  # gives each slice of a vector of words, as operands
 
 
 @dataclass(frozen=True)
@@ -80,8 +84,10 @@ class Coding:
         for at in range(0, count, lanes):
             (factors + at).store(numerics.widen((stored.of(I16) + (group * count + at)).load(), torch.bfloat16))
 
-    def unpack(self, words: Value, index: int) -> Value:
-        """One slice, as operands."""
+    def unpack(self, words: Value) -> Slices:
+        return partial(self._slice, words)
+
+    def _slice(self, words: Value, index: int) -> Value:
         if self.slices == 1:
             return words
         if self.operand_bits == 8:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.nn import functional
 from kvferry.kernels.contract import PackedShape
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import F32, I8, I16, I32, Pointer, Value
-from kvferry.kernels.cpu.products.coding import WIDE_GROUP, Coding
+from kvferry.kernels.cpu.products.coding import WIDE_GROUP, Coding, Slices
 from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM, Arena
 from kvferry.kernels.cpu.products.scaled_matrix import ScaledMatrix
 from kvferry.kernels.cpu.target import Target
@@ -53,13 +54,23 @@ class PackedCoding(Coding):
         """With e2m1's larger operands, a group's sum of larger inputs could overflow."""
         return super().largest_input // (1 if self.packing.is_integer else 2)
 
-    def unpack(self, words: Value, index: int) -> Value:
+    def unpack(self, words: Value) -> Slices:
         if not self.in_floats:
-            return super().unpack(words, index) if self.packing.is_integer else _e2m1_as_integers(words, index)
-        if self.packing.is_integer:
-            return super().unpack(words, index // 2).viewed_as(I16).half(index % 2).sitofp(F32)
-        raised = words.viewed_as(I16) << 16 - (index // 2 + 1) * self.bits
-        return numerics.widen_subnormal(_as_float16(raised, self.packing.element).half(index % 2))
+            return super().unpack(words) if self.packing.is_integer else partial(_e2m1_as_integers, words)
+        code, integers = words.code, self.packing.is_integer
+        narrow = code.stack(I16, self.slices * code.lanes)  # the operands, in 16 bits
+        for index in range(self.slices // 2):
+            raised = words.viewed_as(I16) << 16 - (index + 1) * self.bits
+            operands = self._slice(words, index) if integers else _as_float16(raised, self.packing.element)
+            (narrow + 2 * index * code.lanes).store(operands)
+        if not code.target.is_arm:  # x86 widens from memory in fewer operations than from half a register
+            code.flush(narrow)
+
+        def widened(index: int) -> Value:
+            operands = (narrow + index * code.lanes).load()
+            return operands.sitofp(F32) if integers else numerics.widen_subnormal(operands)
+
+        return widened
 
     def read_factors(self, stored: Pointer, group: Value, factors: Pointer) -> None:
         """An item has its row scales, and then the scales and the zero points of each of the checkpoint's groups."""

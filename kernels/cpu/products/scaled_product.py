@@ -5,12 +5,11 @@ has a fixed order, and the groups are added up in order, so a row's result doesn
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import product
 from typing import Any, Generic, NamedTuple
 
 from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I32, VOID, Code, Pointer, Value
-from kvferry.kernels.cpu.products.coding import Coding
+from kvferry.kernels.cpu.products.coding import Coding, Slices
 from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM
 from kvferry.kernels.cpu.products.product import Product
 from kvferry.kernels.cpu.products.scaled_inputs import record_words
@@ -22,10 +21,9 @@ from kvferry.kernels.operands import Activation, Clamp
 
 BLOCK_ROWS = 48  # their sums stay in the first-level cache, beside one group's weights
 AHEAD_WORDS = 256  # of each stream
-PREFETCH_FROM_ROWS = 2  # for one row, the processor prefetches better by itself
+PREFETCH_FROM_ROWS = 2  # for one row, the processor prefetches better by itself, unless unpacking holds it back
 
-# From a stream and a word of the group, to a function that gives each of that word's slices as operands.
-Operands = Callable[[Value, Value], Callable[[int], Value]]
+Operands = Callable[[Value, Value], Slices]  # of a stream, and a word of the group
 
 
 class WeightArguments(NamedTuple, Generic[T]):
@@ -100,12 +98,12 @@ class _Group:
     def address(self, stream: Value, word: Value) -> Pointer:
         return self.start + stream * self.stream_words + word * self.code.lanes
 
-    def reloaded(self, stream: Value, word: Value) -> Callable[[int], Value]:
+    def reloaded(self, stream: Value, word: Value) -> Slices:
         """A large tile has no register to spare for the word."""
-        return lambda index: self.coding.unpack(self.address(stream, word).load(), index)
+        return lambda index: self.held(stream, word)(index)
 
-    def held(self, stream: Value, word: Value) -> Callable[[int], Value]:
-        return partial(self.coding.unpack, self.address(stream, word).load())
+    def held(self, stream: Value, word: Value) -> Slices:
+        return self.coding.unpack(self.address(stream, word).load())
 
     def unpacked(self) -> Operands:
         """Unpacks the whole group now, into the first-level cache."""
@@ -152,16 +150,17 @@ def _multiply(tile: Tile, records: Pointer, group: _Group, first_stream: Value, 
     code, coding = tile.code, group.coding
     streams = [first_stream + number for number in range(tile.vectors * HALVES)]
 
-    def add(slices: list[Callable[[int], Value]], inputs: Pointer, index: int) -> None:
+    def add(slices: list[Slices], inputs: Pointer, index: int) -> None:
         kind = F32 if coding.in_floats else I32
         tile.add(lambda row: inputs[row * record_words(coding) + index].bitcast(kind), lambda n: slices[n](index))
 
+    ahead = AHEAD_WORDS // 2 if coding.unpacks_once else AHEAD_WORDS  # such words are used up more slowly
     unroll = min(group.words, max(1, 4 // coding.slices))
     with code.loop(0, group.words, unroll) as first:
         # A few lines in each turn, so that memory is busy all the while. A burst would stall the multiplications.
-        if tile.rows >= PREFETCH_FROM_ROWS:
+        if tile.rows >= PREFETCH_FROM_ROWS or coding.unpacks_once:
             for line, stream in product(range(0, unroll * code.lanes, CACHE_LINE // 4), streams):
-                (group.address(stream, first) + (AHEAD_WORDS + line)).prefetch(level=1)
+                (group.address(stream, first) + (ahead + line)).prefetch(level=1)
         for offset, half in product(range(unroll), range(HALVES)):
             slices = [operands(stream, first + offset) for stream in streams[half::HALVES]]
             inputs = records + first * coding.slices + (offset + half * group.words) * coding.slices
