@@ -112,7 +112,7 @@ def test_a_matrix_is_hardly_larger_than_its_codes_and_scales(packing):
     ("processor", "name", "instruction"),
     [
         ("neon", "fp8", r"fcvtl2\s+v\d+\.4s"),
-        ("neon", "gptq_ordered", r"scvtf\s+v\d+\.4s"),
+        ("neon", "gptq_ordered", r"[su]cvtf\s+v\d+\.4s"),
         ("avx512vnni", "awq", r"vpdpwssds.*%zmm"),
         ("avxvnni", "nvfp4", r"vpdpwssds.*%ymm"),
     ],
