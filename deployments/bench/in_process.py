@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvferry.deployments.bench.workloads import Completion, each_output
-from kvferry.engine import LLM, SamplingParams
+from kvferry.engine import LLM, LoRARequest, SamplingParams
 
 
 class InProcessTarget:
@@ -14,12 +14,19 @@ class InProcessTarget:
         self.llm = LLM(model=model, **engine_settings)
         self.vocab_size: int = self.llm.vocab_size
 
-    def generate(self, prompts: list[list[int]], output_tokens: int | list[int], **sampling: Any) -> list[Completion]:
+    def generate(
+        self,
+        prompts: list[list[int]],
+        output_tokens: int | list[int],
+        adapters: list[LoRARequest] | None = None,
+        **sampling: Any,
+    ) -> list[Completion]:
         params = SamplingParams.model_validate({"temperature": 0, "ignore_eos": True} | sampling)
         outputs = self.llm.generate(
             [{"prompt_token_ids": prompt} for prompt in prompts],
             [params.model_copy(update={"max_tokens": each}) for each in each_output(output_tokens, len(prompts))],
             use_tqdm=False,
+            lora_request=adapters,
         )
         completions = []
         for output in outputs:
