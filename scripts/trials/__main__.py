@@ -20,6 +20,7 @@ from trials import (
     speculation,
     start,
     transfers,
+    weights,
 )
 
 TRIALS = {
@@ -28,6 +29,8 @@ TRIALS = {
     "speculation": speculation.compare,
     "bandwidth": bandwidth.compare,
     "bandwidth-experts-hybrid": bandwidth.compare_experts_and_hybrid,
+    "packed": weights.formats,
+    "lora": weights.lora,
     "load": load.tenfold,
     "host": host.step_time,
     "streams": host.token_rate,
