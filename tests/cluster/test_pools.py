@@ -22,12 +22,12 @@ def test_a_prompt_prefilled_in_one_pool_is_decoded_in_an_unlike_one_and_not_comp
     pools = {
         "prefill": {"role": "prefill", "attention_backend": "reference", "block_size": 32, "resources": {"first": 1}},
         # Each node has room for one of its ranks, so they sum over gloo.
-        "decode": {"role": "decode", "tensor_parallel_size": 2, "resources": {"rank": 1}},
+        "decode": {"role": "decode", "tensor_parallel_size": 2, "resources": {"rank": 1}, "num_kv_blocks": 100},
     }
     params = {"temperature": 0, "max_tokens": 40, "ignore_eos": True, "n": 2, "logprobs": 0}
     with LLM(model, **ENGINE) as llm:
         expected = llm.generate(prompts, SamplingParams(**params))
-    with ray.serve(faulty_config(model=model, engine=ENGINE, pools=pools)) as server:
+    with ray.serve(faulty_config(model=model, engine=ENGINE, pools=pools, cache={"host_size": "64MiB"})) as server:
         streams = [server.stream(prompt=prompt["prompt_token_ids"], **params) for prompt in prompts]
         for stream, output in zip(streams, expected, strict=True):
             for reply in output.outputs:
@@ -41,6 +41,9 @@ def test_a_prompt_prefilled_in_one_pool_is_decoded_in_an_unlike_one_and_not_comp
         assert counters["transferred_blocks"] > 0 == counters["recomputed_tokens"]
         (ranks,) = [replica["rank_pids"] for replica in server.serving() if replica["pool"] == "decode"]
         assert len({psutil.Process(pid).ppid() for pid in ranks}) == 2
+        for seed in range(4):  # too much for the decode pool's cache, so its ranks export blocks to a tier
+            server.stream(prompt=random_prompt(450, seed)["prompt_token_ids"], max_tokens=3, ignore_eos=True).result()
+        wait_for(lambda: any(tier["units"] for tier in server.cluster()["tiers"]), "a spill", 30)
 
 
 def test_the_gemma27b_config_serves_on_two_ranks_and_a_dead_or_hung_one_brings_a_new_group(ray):

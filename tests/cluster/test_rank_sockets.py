@@ -35,6 +35,9 @@ class Handle:
 class Rank(RankActor):
     """It exports what it has imported."""
 
+    def __init__(self):
+        pass  # with no watchdog
+
     def call(self, method, *arguments):
         if method is not Runner.run:
             return self.held
@@ -43,7 +46,7 @@ class Rank(RankActor):
 
 @pytest.mark.parametrize("method", [Runner.export, Runner.export_state])
 def test_kv_passes_outside_the_object_store_and_a_rank_gets_only_its_heads(monkeypatch, method):
-    monkeypatch.setattr(ray, "get", lambda calls, timeout: [call.result(30) for call in calls])
+    monkeypatch.setattr(ray, "get", lambda calls: [call.result(30) for call in calls])
     monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
     ranks = RankActors.__new__(RankActors)
     ranks._resolved = ResolvedConfig.of(str(tiny("llama")), EngineSettings(device="cpu", tensor_parallel_size=2))

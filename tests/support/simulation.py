@@ -128,7 +128,7 @@ class ToyModel(Executor):
         """The KV's hashes, which the replies depend on, say what the state has to be."""
         used = [slot for chunk in chunks for slot in {chunk.state.source, *chunk.state.targets.values()} - {-1}]
         assert len(used) == len(set(used)), "two sequences share a slot"
-        for start, tokens, (table, *_), (source, targets) in chunks:
+        for start, tokens, (table, *_), (source, targets), *_ in chunks:
             places, offsets = np.divmod(np.arange(start + len(tokens)), self.layout.block_size)
             hashes = [0, *self.blocks[np.array(table)[places], 0, offsets]]
             assert (0 if source < 0 else self.states[source]) == hashes[start], "a sequence has the wrong state"
