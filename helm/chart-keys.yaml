@@ -126,6 +126,8 @@ values:
           enabled: *switch
           interval: {type: string, pattern: '^([0-9]+(ms|s|m|h))+$'}
           labels: *texts
+      alerts:
+        properties: {enabled: *switch, labels: *texts}
       dashboard:
         properties: {enabled: *switch, labels: *texts}
     required: [podMonitor, dashboard]

@@ -71,7 +71,8 @@ volumes:
   extra: []
   extraMounts: []
 
-# How long a deleted pod may drain. Streams get the last 120 s; before that, Serve waits for a replacement replica.
+# How long a deleted pod may drain. Serve waits for a replacement replica until shutdown_grace_s (120) plus 20 s are
+# left. If you set shutdown_grace_s, a pod gets at least that long.
 drainSeconds: 180
 autoscaler:
   # How long a pod with nothing on it is kept.
@@ -109,6 +110,8 @@ rayTokenAuth: true
 monitoring:
   # Needs the Prometheus operator.
   podMonitor: {enabled: false, interval: 15s, labels: {}}
+  # The rules in files/alerts.yaml as a PrometheusRule. They read the PodMonitor's metrics.
+  alerts: {enabled: false, labels: {}}
   # A ConfigMap for Grafana's dashboard sidecar.
   dashboard:
     enabled: false

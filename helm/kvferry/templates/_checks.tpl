@@ -22,6 +22,9 @@
     {{- fail "headRecovery has a login but no redisAddress. Set it to the Redis's host:port." -}}
   {{- end -}}
 {{- end -}}
+{{- if and (.Values.monitoring.alerts).enabled (not .Values.monitoring.podMonitor.enabled) -}}
+  {{- fail "monitoring.alerts reads the PodMonitor's metrics. Set monitoring.podMonitor.enabled too." -}}
+{{- end -}}
 {{- $roles := list -}}
 {{- range $name, $pool := include "kvferry.pools" . | fromJson -}}
   {{- include "kvferry.checkPool" (list $name $pool) -}}
