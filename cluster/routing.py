@@ -40,8 +40,7 @@ def route(stage: Role, candidates: Sequence[Candidate], pools: Mapping[str, Pool
 
     best = min(listed, key=cost, default=None)
     wake = [name for name in asleep if not able[name].overflow] if all(each.waiting for each in usual) else []
-    if usual and full:
-        wake += [name for name in asleep if able[name].overflow]
-    elif not usual:
-        wake = wake[:1]  # one is enough until it has a queue
-    return Route(best.name if best else None, wake)
+    wake_spare = [name for name in asleep if able[name].overflow] if full else []
+    if not usual:  # one of each kind is enough until it has a queue
+        wake, wake_spare = wake[:1], [] if spare else wake_spare[:1]
+    return Route(best.name if best else None, wake + wake_spare)

@@ -54,4 +54,4 @@ def test_an_overflow_pool_is_woken_and_used_only_when_the_others_are_full_or_dow
     assert route("prefill", [full], pools) == ("a", ["spare"])
     assert route("prefill", [full, spare], pools) == ("s", [])
     assert route("prefill", [spare], pools) == ("s", ["main"])
-    assert route("prefill", [], pools) == (None, ["main"])
+    assert route("prefill", [], pools) == (None, ["main", "spare"])

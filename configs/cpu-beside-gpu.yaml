@@ -1,0 +1,38 @@
+# Qwen3-4B on a GPU that is given up when it is idle. A CPU replica answers while the GPU's replica starts, and its
+# streams then move to the GPU with their KV.
+http_options: {host: 127.0.0.1, port: 8000}
+grpc_options: {port: 9000, grpc_servicer_functions: [kvferry.deployments.grpc.service.add_to_server]}
+
+# Serve's fast path: without it a streamed token costs several times the CPU.
+controller_options:
+  runtime_env:
+    env_vars: &fast
+      RAY_SERVE_THROUGHPUT_OPTIMIZED: "1"
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"  # or HAProxy misses hang-ups
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "604800"  # or a proxy's reload cuts streams after 120 s
+      RAY_SERVE_PORT_QUARANTINE_S: "150"
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "0.2"  # or a dead proxy is missed for 30 s
+
+applications:
+  - name: llm
+    import_path: kvferry.deployments.app:build
+    runtime_env: {env_vars: *fast}
+    args:
+      model: Qwen/Qwen3-4B
+      served_model_name: qwen3
+      engine:
+        max_model_len: 8192
+      pools:
+        gpu:
+          device: cuda  # 16 GB or more
+          min_replicas: 0  # the first request starts it
+          max_replicas: 1
+          downscale_delay_s: 600
+        cpu:
+          device: cpu
+          overflow: true  # only while the GPU pool is full, starting or empty
+          min_replicas: 1
+          max_num_seqs: 8
+          kv_cache_size: 4GiB
