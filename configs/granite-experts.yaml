@@ -10,6 +10,9 @@ controller_options:
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S: "0"
       RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure\n    no option splice-request"  # or HAProxy misses hang-ups
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "604800"  # or a proxy's reload cuts streams after 120 s
+      RAY_SERVE_PORT_QUARANTINE_S: "150"
+      RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S: "0.2"  # or a dead proxy is missed for 30 s
 
 applications:
   - name: llm

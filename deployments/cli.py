@@ -59,6 +59,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     serve.add_argument("--port", type=int, help="default: 8000")
     serve.add_argument("--grpc-port", type=int, metavar="PORT", help="default: 9000; 0 takes any free one")
     serve.add_argument("--api-key", metavar="KEY", help=f"require this key; {VARIABLE} keeps it out of process lists")
+    serve.add_argument(
+        "--shutdown-grace-s", "--shutdown-timeout", metavar="SECONDS", help="for open requests to end; default: 120"
+    )
     serve.add_argument("--served-model-name", nargs="+", metavar="NAME", help="in the API; replies give the first")
     serve.add_argument("--data-parallel-size", "-dp", type=int, metavar="N", help="a fixed number of replicas")
     serve.add_argument(
@@ -103,7 +106,7 @@ def _size(text: str) -> int:
 def _serve_file(args: argparse.Namespace, engine: dict[str, Any]) -> ServeFile:
     file = ServeFile.of(args.target)
     file.override(engine, flags.pool_settings(args))
-    file.args |= flags.application_settings(args)
+    file.args |= flags.application_settings(args) | flags.given(args, ["shutdown_grace_s"])
     return file
 
 

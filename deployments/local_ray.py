@@ -16,6 +16,10 @@ FAST_SERVE = {
     # Once HAProxy 2.8 has spliced a request's body, it misses the client's hang-up and spins on a core. Serve has no
     # switch for that option, but writes this value, its default and then our line, further down the same section.
     "RAY_SERVE_HAPROXY_RETRY_ON": "conn-failure\n    no option splice-request",
+    # A reload leaves open streams with the old HAProxy, which by default cuts them after 120 s.
+    "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "604800",
+    "RAY_SERVE_PORT_QUARANTINE_S": "150",  # its default, which would otherwise grow with that
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.2",  # a proxy is replaced after three failed checks
 }
 # The user may write these with ~ or $HOME, which would come to mean the private home.
 PATH_VARIABLES = (

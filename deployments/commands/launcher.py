@@ -1,5 +1,6 @@
 """`kvferry serve`: the graph on a private Ray cluster, which lives and dies with this process."""
 
+import asyncio
 import contextlib
 import logging
 import os
@@ -7,7 +8,6 @@ import re
 import signal
 import socket
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,8 +16,9 @@ import psutil
 
 from kvferry.cluster.config import AppSettings
 from kvferry.deployments import local_ray
+from kvferry.deployments.commands.supervisor import supervise
 from kvferry.deployments.serve_file import GRPC_SERVICER, ServeFile
-from kvferry.engine.errors import ConfigError
+from kvferry.engine.errors import ConfigError, InvalidRequest
 from kvferry.engine.ports import free_port
 
 if TYPE_CHECKING:  # Ray reads its environment as it is imported
@@ -25,29 +26,35 @@ if TYPE_CHECKING:  # Ray reads its environment as it is imported
 
 OBJECT_STORE_BYTES = 256 << 20  # blocks travel outside it
 PARTING_SECONDS = 30
+ENDING_SECONDS = 3  # for clients to read the errors that end their requests
+FLUSH_SECONDS = 0.5  # for the last bytes of replies and logs
+# Serve replaces these when they die, but is slow or unable to tell that they are frozen.
+SERVE_PROCESSES = ("haproxy", "ray::HAProxy", "ray::ProxyActor", "ray::ServeContr")
+
+logger = logging.getLogger(__name__)
 
 
 def launch(file: ServeFile, host: str, port: int, grpc_port: int) -> int:
     """Serve until interrupted. Returns the exit status."""
-    from kvferry.deployments.resolve import anchored
-
     given = AppSettings.parse(file.args)
-    # Paths are settled before the home folder changes; the API keeps the name that was given.
-    settings = anchored(given).model_copy(update={"served_model_name": given.names})
     port, grpc_port = _free_port(host, port, "--port"), _free_port(host, grpc_port, "--grpc-port")
     if port == grpc_port:
         raise ConfigError(f"HTTP and gRPC can't share port {port}. Choose another --grpc-port.")
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
-    with tempfile.TemporaryDirectory(prefix="kvferry-", dir="/tmp", ignore_cleanup_errors=True) as folder:
-        os.environ.update(file.env | local_ray.tuning() | os.environ)
-        os.environ.update(local_ray.isolation(Path(folder)))  # after the config's variables, which it reads
+
+    def serve_in(folder: Path) -> int:
+        from kvferry.deployments.resolve import anchored
+
         try:
+            # Paths are settled before the home folder changes; the API keeps the name that was given.
+            settings = anchored(given).model_copy(update={"served_model_name": given.names})
+            os.environ.update(file.env | local_ray.tuning() | os.environ)
+            os.environ.update(local_ray.isolation(folder))  # after the config's variables, which it reads
             return _serve(settings, file, host, port, grpc_port)
-        except KeyboardInterrupt:
-            return 0
-        finally:
-            _end_cluster()
+        except (ConfigError, InvalidRequest) as error:
+            print(f"kvferry: {error}", file=sys.stderr)
+            return 1
+
+    return supervise(serve_in)
 
 
 def _serve(settings: AppSettings, file: ServeFile, host: str, port: int, grpc_port: int) -> int:
@@ -74,18 +81,71 @@ def _serve(settings: AppSettings, file: ServeFile, host: str, port: int, grpc_po
             file=sys.stderr,
             flush=True,
         )
-        raylets = [child for child in psutil.Process().children() if child.name() in ("raylet", "gcs_server")]
-        while all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in raylets):
-            time.sleep(1)
+        _watch_ray()
     except KeyboardInterrupt:
-        if settings.cache.disk_dir:  # engines leave their newest blocks on the disk as they stop
-            serve.delete(file.name, _blocking=False)
-            deadline = time.monotonic() + PARTING_SECONDS
-            while file.name in serve.status().applications and time.monotonic() < deadline:
-                time.sleep(0.2)
-        raise
+        _stop(settings, file.name)
+        return 0
     print("kvferry: Ray has died. Its logs are in /tmp/ray/session_latest/logs.", file=sys.stderr)
     return 1
+
+
+def _watch_ray() -> None:
+    """Returns when Ray has died. Meanwhile it kills those of Serve's own processes that stay stopped."""
+    from kvferry.cluster.liveness.heartbeat import hang_timeout
+
+    own, stopped_since = psutil.Process(), dict[psutil.Process, float]()
+    essential = [child for child in own.children() if child.name() in ("raylet", "gcs_server")]
+    while all(process.is_running() and process.status() != psutil.STATUS_ZOMBIE for process in essential):
+        time.sleep(1)
+        now, stopped = time.monotonic(), filter(_is_stopped_part_of_serve, own.children(recursive=True))
+        stopped_since = {process: stopped_since.get(process, now) for process in stopped}
+        for process in [each for each, since in stopped_since.items() if now - since >= hang_timeout()]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                logger.error("Killing %s (pid %d): it is stopped.", process.name(), process.pid)
+                process.kill()
+
+
+def _is_stopped_part_of_serve(process: psutil.Process) -> bool:
+    try:
+        return process.status() == psutil.STATUS_STOPPED and process.name().startswith(SERVE_PROCESSES)
+    except psutil.Error:
+        return False
+
+
+def _stop(settings: AppSettings, name: str) -> None:
+    """Let the requests end, and then have the engines leave their hottest blocks on the disk."""
+    from ray import serve
+
+    logger.info("Stopping. Open requests have %g s to end. A second signal stops at once.", settings.shutdown_grace_s)
+    app = serve.status().applications.get(name)
+    if app is None or "Ingress" not in app.deployments:
+        return
+    asyncio.run(_wait_for_requests(name, settings.shutdown_grace_s))  # on Serve's fast path a handle needs a loop
+    time.sleep(FLUSH_SECONDS)
+    if settings.cache.disk_dir:
+        serve.delete(name, _blocking=False)
+        deadline = time.monotonic() + PARTING_SECONDS
+        while name in serve.status().applications and time.monotonic() < deadline:
+            time.sleep(0.2)
+
+
+async def _wait_for_requests(name: str, seconds: float) -> None:
+    """Each poll repeats the order, so that it also reaches an ingress that has just replaced another."""
+    from ray import serve
+    from ray.serve.exceptions import RayServeException
+
+    ingress, deadline = serve.get_deployment_handle("Ingress", name), time.monotonic() + seconds
+    while (left := deadline - time.monotonic()) > -ENDING_SECONDS:
+        try:
+            calls = ingress.broadcast("shut_down", max(0, left))
+            counts = await calls.results_async(timeout_s=ENDING_SECONDS, return_exceptions=True)
+            if all(count == 0 for count in counts):
+                return
+        except RayServeException:  # there is no ingress
+            return
+        except TimeoutError:
+            pass
+        await asyncio.sleep(0.2)
 
 
 def _deploy(graph: "Application", file: ServeFile) -> None:
@@ -109,16 +169,3 @@ def _free_port(host: str, port: int, flag: str) -> int:
             return int(probe.getsockname()[1])
     except (OSError, OverflowError) as error:
         raise ConfigError(f"Can't listen on {host}:{port} ({error}). Choose another {flag} or --host.") from None
-
-
-def _end_cluster() -> None:
-    """Every process under this one. Ray's own shutdown waits for drains, and leaves HAProxy behind."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    processes = psutil.Process().children(recursive=True)
-    if ray := sys.modules.get("ray"):
-        ray.shutdown()
-    for process in processes:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(processes, timeout=2)

@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 import yaml
 
+from support.leftovers import Leftovers
 from support.models import random_prompt, tiny_chat_model
 from support.servers import config_file, launched
 from trials.client import wait_for
@@ -43,3 +46,9 @@ def test_evicted_blocks_come_back_from_the_tiers_and_from_the_disk_after_a_resta
         assert ask(server, PROMPTS[1]) == (replies[1], 0)
         wait_for(lambda: "fails its checksum" in server.process.log(), "the miss to be logged")
         assert sum(file.exists() for file in files) == 30
+        server.wait_until_idle()
+        shutil.rmtree(tmp_path / "kv")
+        wait_for(lambda: server.cluster()["tiers"][0]["disk_bytes"] == 0, "the tier to notice that its files are gone")
+        leftovers = Leftovers(server.process)
+        server.process.popen.kill()
+        leftovers.wait_until_gone()

@@ -10,7 +10,8 @@ from ray.serve.schema import ServeDeploySchema
 
 from kvferry.cluster.config import AppSettings
 from kvferry.cluster.inventory import frontend_options, placement_options
-from kvferry.deployments.app import DRAIN_SECONDS
+from kvferry.deployments.app import SAVE_SECONDS
+from kvferry.deployments.local_ray import FAST_SERVE
 from kvferry.deployments.serve_file import ServeFile
 from kvferry.kernels.platforms import PLATFORMS
 from support.chart import CHART, EVERYTHING, EXAMPLES, needs, render
@@ -106,11 +107,19 @@ def test_a_pool_has_its_own_image_and_nodes():
     assert render("gemma27b", EVERYTHING).container("gpu")["image"] == "registry.example.com/team/kvferry:0.1.0-cuda"
 
 
-def test_a_pod_outlasts_its_drain():
-    release = render("gemma27b")
+@pytest.mark.parametrize("values", [None, {"shutdown_grace_s": 600.5}, {"shutdown_grace_s": 0}])
+def test_a_pod_outlasts_its_drain(values):
+    release = render("gemma27b", values)
+    needed = AppSettings.parse(release.args).shutdown_grace_s + SAVE_SECONDS
     for group in release.groups:
         drain = int(release.env(group)["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
-        assert DRAIN_SECONDS <= drain < release.pod(group)["spec"]["terminationGracePeriodSeconds"]
+        assert needed <= drain < release.pod(group)["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_the_pods_have_the_launchers_switches_for_serve():
+    # On Kubernetes an ingress keeps Serve's draining period, in which the Service drops its pod.
+    switches = {name: value for name, value in FAST_SERVE.items() if "MIN_DRAINING" not in name}
+    assert render("gemma27b").env("head").items() >= switches.items()
 
 
 def test_secrets_are_references():

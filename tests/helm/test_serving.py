@@ -19,7 +19,7 @@ HASTE = {
     "engine": {"max_num_seqs": 1, "threads": 1},
     "pools": {"cpu": {"upscale_delay_s": 0, "max_replicas": 2}},
     "cache": {"linger_s": 5},
-    "drainSeconds": 120,
+    "drainSeconds": 155,
     "env": [{"name": "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S", "value": "1"}],
 }
 LONG = {"prompt": "Once upon a time", "max_tokens": 4000, "ignore_eos": True, "seed": 0}
@@ -125,3 +125,15 @@ def test_a_queue_adds_a_replica_in_a_new_pod_and_a_deleted_pod_hands_over_its_st
     wait_for(lambda: len(stream.pieces) > received or not stream.is_open, "the stream to go on")
     assert stream.error is None
     assert service.counters()["resumes"] == before["resumes"]
+
+
+def test_when_all_pods_are_deleted_as_in_an_upgrade_the_server_turns_unready_and_its_streams_end_well(service):
+    body = LONG | {"max_tokens": 200}
+    stream = service.stream(**body)
+    wait_for(lambda: stream.pieces, "the first token")
+    for pod in service.ray.pods:
+        pod.popen.terminate()
+    wait_for(lambda: "shutting down" in service.http.get("/health").text, "/health to say so", 30)
+    late = service.stream(**body)  # the Service has yet to drop the pod
+    wait_for(lambda: not service.frontend.passes("readinessProbe"), "the pod to turn unready", 30)
+    assert stream.result() == late.result()

@@ -22,7 +22,7 @@ spec:
   {{- /* Only the autoscaler, beside the head, calls Kubernetes. */}}
   automountServiceAccountToken: {{ $isHead }}
   enableServiceLinks: false
-  terminationGracePeriodSeconds: {{ add $values.drainSeconds 15 }}
+  terminationGracePeriodSeconds: {{ add (include "kvferry.drainSeconds" .root) 15 }}
   securityContext:
     {{- toYaml $values.podSecurityContext | nindent 4 }}
   containers:
@@ -65,6 +65,12 @@ spec:
     {{- end }}
 {{- end }}
 
+{{/* A pod outlasts the grace of its requests, and the 20 s in which an engine then saves its blocks. */}}
+{{- define "kvferry.drainSeconds" -}}
+{{- $grace := .Values.shutdown_grace_s -}}
+{{- max .Values.drainSeconds (ternary 0 (add (ceil $grace) 20) (empty $grace)) -}}
+{{- end }}
+
 {{/* The last of a name wins. The order is kept, since $(NAME) can refer only to an earlier variable. */}}
 {{- define "kvferry.env" -}}
 {{- $names := list -}}
@@ -85,9 +91,13 @@ spec:
 - {name: RAY_SERVE_ENABLE_HA_PROXY, value: "1"}
 # Or HAProxy misses hang-ups.
 - {name: RAY_SERVE_HAPROXY_RETRY_ON, value: "conn-failure\n    no option splice-request"}
+# Or a proxy's reload cuts streams after 120 s, and a dead proxy is missed for 30 s.
+- {name: RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S, value: "604800"}
+- {name: RAY_SERVE_PORT_QUARANTINE_S, value: "150"}
+- {name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S, value: "0.2"}
 - {name: RAY_worker_niceness, value: "0"}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
-- {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ int $values.drainSeconds | quote }}}
+- {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: {{ include "kvferry.drainSeconds" .root | quote }}}
 # AWS's Neuron image has another patch release of Python than the other images.
 - {name: RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL, value: minor}
 - {name: XDG_CACHE_HOME, value: /cache}
