@@ -179,6 +179,8 @@ class AppSettings(Settings):
     """Custom Ray resources that each of those replicas reserves. With them, a node gets at most one of each kind."""
     replica_wait_s: float = Field(default=900, gt=0)
     """How long a request waits for an engine replica to start."""
+    shutdown_grace_s: float = Field(default=120, ge=0, le=86_400)
+    """How long open requests may run on when the server or their replica stops."""
     request_log: LogForm = "text"
     """The form of the log's one line for each request."""
     otlp_traces_endpoint: str | None = None

@@ -29,7 +29,7 @@ from kvferry.engine.text.tokenizer import Tokenizer
 
 # Above any prompt that the ingress lets in. Serve's own limit is 4 MiB.
 MESSAGE_ENV = {"RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(512 << 20)}
-DRAIN_SECONDS = 120
+SAVE_SECONDS = 20  # after its requests' grace, for a replica to save its blocks
 
 
 def build(args: dict[str, Any]) -> serve.Application:
@@ -65,6 +65,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     digest = hashlib.sha256(repr((identities, settings.names, local.cache)).encode()).hexdigest()
     manager = ManagerSpec(f"cache-manager-{digest[:16]}", settings.cache.transfers)
 
+    stopping: dict[str, Any] = {"graceful_shutdown_timeout_s": settings.shutdown_grace_s + SAVE_SECONDS}
     engines = {}
     for name, pool in settings.pools.items():
         spec = ReplicaSpec(
@@ -75,10 +76,12 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
             f"Engine-{name}",
             request_router_config=_routed_by(PinningRouter),
             health_check_timeout_s=max(30, pool.step_timeout_s),  # a step may hold the GIL throughout
+            **stopping,
             **scaling_options(pool),
             **placement_options(pool, platforms[name]),
         ).bind(spec)
     front: dict[str, Any] = frontend_options(settings.frontend_resources) | {"num_replicas": settings.frontend_replicas}
+    front |= stopping
     text = front | {"request_router_config": _routed_by(FrontendRouter)}
     tokenizer = _deployment(TokenizerDeployment, "Tokenizer", **text).bind(model)
     detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", **text).bind(model, engines)
@@ -99,7 +102,6 @@ def _deployment(kind: type, name: str, env: dict[str, str] | None = None, **opti
         "max_constructor_retry_count": 3,
         "health_check_period_s": 1,
         "graceful_shutdown_wait_loop_s": 0.5,
-        "graceful_shutdown_timeout_s": DRAIN_SECONDS,
         "logging_config": {"enable_access_log": False},
     }
     deployment: serve.Deployment = serve.deployment(kind, name=name, ray_actor_options=actor, **defaults | options)

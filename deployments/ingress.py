@@ -19,6 +19,7 @@ from kvferry.deployments.protocols.http import create_app
 from kvferry.deployments.protocols.openai import models
 from kvferry.deployments.protocols.openai import routes as openai
 from kvferry.deployments.protocols.responses import routes as responses
+from kvferry.deployments.shutdown import Shutdown
 from kvferry.deployments.telemetry.totals import Totals
 
 ROUTES = (openai.add_routes, models.add_routes, responses.add_routes, anthropic.add_routes, monitoring.add_routes)
@@ -34,7 +35,9 @@ class IngressDeployment(GrpcMethods):
         monitor = self.gateway.monitor
         await monitor.update()  # or else a replacement would first report that all is down
         heartbeat.follow_loop()
+        self._shutdown = Shutdown(self.gateway.dispatcher, monitor, spec.model.settings.shutdown_grace_s)
         self._tasks = [
+            spawn(self._shutdown.watch()),
             spawn(self.gateway.dispatcher.watch()),
             spawn(monitor.watch()),
             spawn(self.gateway.streams.keep_connected()),
@@ -42,6 +45,11 @@ class IngressDeployment(GrpcMethods):
         ]
         if spec.model.settings.frontend_replicas > 1:
             self._tasks.append(spawn(self._follow_other_ingresses()))
+
+    async def shut_down(self, seconds: float) -> int:
+        """For the launcher: refuse new requests, and give the open ones this long. Returns their number."""
+        self._shutdown.begin(seconds, refuse=True)
+        return self.gateway.dispatcher.open_calls
 
     async def request_totals(self) -> dict[str, Totals]:
         """For the other ingresses."""

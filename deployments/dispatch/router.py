@@ -68,6 +68,25 @@ class Router:
                         by_stage.setdefault(self.stage_of(replica) if attempt.has_kv else "prefill", []).append(attempt)
                 for stage, attempts in by_stage.items():
                     self._move(replica, stage, attempts)
+        any(map(self._leave_overflow, self._channels.values()))  # one at a time: the next poll shows what room is left
+
+    def _leave_overflow(self, channel: Channel) -> bool:
+        """Move requests from an overflow pool, with their KV, as far as an ordinary replica has room. Oldest first."""
+        replica, pools = channel.replica, self.directory.pools
+        if not (channel.attempts and pools[replica.status.pool].overflow) or replica.is_leaving:
+            return False
+        target = self._route(self.stage_of(replica), {})
+        if target is None or (pool := pools[target.status.pool]).overflow:
+            return False
+        state, moving = target.candidate(), []
+        room = 0 if state.waiting else target.status.max_num_seqs - state.load
+        for attempt in channel.attempts.values():
+            if attempt.accepted and (attempt.has_kv or pool.does("prefill")) and attempt.sequences <= room:
+                moving.append(attempt.id)
+                room -= attempt.sequences
+        if moving:
+            spawn(rpc.tell(replica.status.address, Move(moving, only_waiting=False)))
+        return bool(moving)
 
     def _close_channel(self, name: str, cause: str) -> None:
         if channel := self._channels.pop(name, None):

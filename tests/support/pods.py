@@ -69,6 +69,7 @@ class LocalCluster(contextlib.ExitStack):
     def __init__(self, release, secret_values):
         super().__init__()
         self.release, self.secret_values, self._ports = release, secret_values, set()
+        self.pods = []
         self.gcs_port, self.dashboard_port, token = self.new_port(), self.new_port(), secrets.token_hex()
         self.env = {
             "RAY_TMPDIR": str(self._new_folder()),
@@ -94,6 +95,7 @@ class LocalCluster(contextlib.ExitStack):
     def start(self, group):
         pod = self.enter_context(Pod(self, group, self._new_folder()))
         pod.wait_for(lambda: "Ray runtime started" in pod.log(), f"the {group} pod to start")
+        self.pods.append(pod)
         return pod
 
     def deploy(self, head):

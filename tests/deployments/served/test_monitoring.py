@@ -51,6 +51,7 @@ def test_the_dashboard_shows_only_metrics_that_exist_gpus_included(server):
     shown = {
         name for panel in panels for target in panel["targets"] for name in re.findall(r"kvferry_\w+", target["expr"])
     }
+    shown |= set(re.findall(r"kvferry_\w+", (ROOT / "helm/kvferry/files/alerts.yaml").read_text()))
     assert len(shown) > 15 and shown <= {name for name, *_ in found}
 
 
