@@ -30,7 +30,10 @@ DISTINCT_REQUESTS = 60
 DROPPED_SHARE = 0.1  # of streams, which lose their connection once
 DOUBLED_SHARE = 0.3  # of faults, which come with a second
 TINY_FAMILY = "qwen3.5-moe"  # a hybrid with experts
-TINY_TEMPLATE = "{% if tools %}<tool_call>{% endif %}{{ messages[0].content }}:"  # it calls as Hermes does
+# It has the signs of the Hermes format, and is short because each byte is a token.
+TINY_TEMPLATE = (
+    '{% for tool in tools or [] %}<tool_call>{"name": "{{ tool.function.name }}"}{% endfor %}{{ messages[0].content }}:'
+)
 SCHEMA = {
     "type": "object",
     "properties": {"a": {"enum": ["north", "south", 7]}, "b": {"type": "boolean"}},
