@@ -26,6 +26,7 @@ class Body(BaseModel):
     ignored: ClassVar[frozenset[str]] = frozenset()  # fields that never change a result
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}  # fields that don't at these values
     remedies: ClassVar[dict[str, str]] = {}  # for their other values
+    queues: ClassVar[bool] = True  # so a full queue refuses it unread
     prompt_fields: ClassVar[frozenset[str]] = frozenset()  # those that may hold several prompts, or token ids
 
     model: str | None = None

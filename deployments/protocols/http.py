@@ -67,7 +67,8 @@ def post(
     def register(handler: Callable[..., Awaitable[Response]]) -> None:
         async def read(request: Request, share: Share) -> B:
             raw = await _read(request, limits, share)
-            if "last-event-id" not in request.headers:  # a stream that resumes has been admitted
+            # A stream that resumes has been admitted.
+            if getattr(kind, "queues", False) and "last-event-id" not in request.headers:
                 admission.queue.check(1)
             return await offloaded(len(raw), lambda: read_body(kind, raw, limits))
 

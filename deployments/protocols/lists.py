@@ -36,8 +36,9 @@ def check_lists(body: dict[str, Any], prompt_fields: Collection[str], limits: Li
         items = count_items(field[:100], value, limits, items)
     constraint = body.get("structured_outputs")
     _check_schema_text("guided_json", body.get("guided_json"), limits)
-    for name in ("json", "json_schema") if isinstance(constraint, dict) else ():
-        _check_schema_text("structured_outputs", constraint.get(name), limits)
+    if isinstance(constraint, dict):
+        for name in ("json", "json_schema"):
+            _check_schema_text("structured_outputs", constraint.get(name), limits)
 
 
 def count_items(field: str, value: Any, limits: LimitSettings, items: int = 0) -> int:

@@ -90,7 +90,7 @@ class RequestRecord:
         moves: Counter[Move] = Counter()
         for attempts in self.attempts:
             for left, entered in zip_longest(attempts, attempts[1:]):
-                if left.cause:
+                if left and left.cause:
                     moves[Move(left.replica, entered.replica if entered else None, left.cause, left.reason)] += 1
         return moves
 

@@ -76,7 +76,7 @@ async def _bursts(server: Client, running: Stream, ingress: psutil.Process) -> N
     count = -(-10 * LimitSettings().max_queue // PROMPTS)
     prompts = [f"Story {number}:" for number in range(PROMPTS)]
     content = json.dumps({"prompt": prompts, "max_tokens": 1000, "ignore_eos": True, "stream": True}).encode()
-    readers = []
+    readers: list[asyncio.Task[None]] = []
 
     async def drain(response: aiohttp.ClientResponse) -> None:
         async with response:

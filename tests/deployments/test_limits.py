@@ -5,15 +5,18 @@ import tracemalloc
 from types import SimpleNamespace
 
 import pytest
+from starlette.testclient import TestClient
 
 from kvferry.cluster.config import LimitSettings
 from kvferry.deployments.access import ApiKey
+from kvferry.deployments.dispatch.admission import Admission, Share
 from kvferry.deployments.grpc.inference_pb2 import GenerateRequest
 from kvferry.deployments.protocols.anthropic.schema import MessagesBody
 from kvferry.deployments.protocols.bodies import parse, read_body, read_json
 from kvferry.deployments.protocols.grpc.calls import translated
 from kvferry.deployments.protocols.grpc.translation import generation
-from kvferry.deployments.protocols.http import json_response, large_json_response
+from kvferry.deployments.protocols.http import create_app, json_response, large_json_response, post
+from kvferry.deployments.protocols.openai.models import UnloadAdapterBody
 from kvferry.deployments.protocols.openai.schema import (
     ChatBody,
     CompletionBody,
@@ -22,6 +25,7 @@ from kvferry.deployments.protocols.openai.schema import (
     TokenizeBody,
 )
 from kvferry.deployments.protocols.responses.schema import ResponseBody
+from kvferry.deployments.telemetry.recorder import Recorder
 from kvferry.engine import InvalidRequest
 
 LIMITS = LimitSettings()
@@ -162,3 +166,22 @@ def test_a_reply_that_is_encoded_in_pieces_is_the_same_json():
     scored = {"content": [{"token": "\ud800é", "top": [{"a": [1, 2]}], "none": {}}], "offsets": [0, 1], "empty": []}
     reply = {"choices": [{"logprobs": scored, "top": [None, {"a": 1.5}]}] * 2, "usage": None}
     assert asyncio.run(large_json_response(lambda: reply)).body == json_response(reply).body
+
+
+def test_a_full_queue_refuses_a_body_unread_unless_it_takes_no_place():
+    def add_routes(app, _):
+        async def answer(body):
+            return json_response({})
+
+        post(app, "/generate", CompletionBody)(answer)
+        post(app, "/unload", UnloadAdapterBody)(answer)
+
+    admission, model = Admission(LIMITS), SimpleNamespace(settings=SimpleNamespace(limits=LIMITS))
+    key = SimpleNamespace(check=lambda *_: None)
+    gateway = SimpleNamespace(model=model, key=key, admission=admission, recorder=Recorder("none"))
+    with TestClient(create_app(gateway, [add_routes])) as http, Share(admission.queue) as places:
+        assert http.post("/generate", content=b"not JSON").status_code == 400
+        places.resize(LIMITS.max_queue)
+        assert http.post("/generate", content=b"not JSON").status_code == 429
+        assert http.post("/generate", json={"prompt": "a"}, headers={"Last-Event-ID": "1"}).status_code == 200
+        assert http.post("/unload", json={"lora_name": "a"}).status_code == 200
