@@ -15,11 +15,15 @@ from kvferry.engine.adapter import Adapter
 
 
 class UnloadAdapterBody(Body):
+    queues = False
+
     lora_name: AdapterName
     lora_int_id: int | None = Field(default=None, description="Accepted, and without effect.")
 
 
 class LoadAdapterBody(Body):
+    queues = False
+
     lora_name: AdapterName
     lora_path: Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
     load_inplace: bool = Field(default=False, description="Replace an adapter of this name.")
