@@ -82,7 +82,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
         ).bind(spec)
     front: dict[str, Any] = frontend_options(settings.frontend_resources) | {"num_replicas": settings.frontend_replicas}
     front |= stopping
-    text = front | {"request_router_config": _routed_by(FrontendRouter)}
+    text: dict[str, Any] = front | {"request_router_config": _routed_by(FrontendRouter)}
     tokenizer = _deployment(TokenizerDeployment, "Tokenizer", **text).bind(model)
     detokenizer = _deployment(DetokenizerDeployment, "Detokenizer", **text).bind(model, engines)
     gateway = GatewaySpec(model, frozenset(identities.values()), manager, tokenizer, detokenizer, engines)

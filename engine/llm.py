@@ -238,7 +238,7 @@ class LLM:
         each = [given] * len(prepared) if given is None or isinstance(given, LoRARequest) else given
         if len(each) != len(prepared):
             raise InvalidRequest(f"There are {len(prepared)} prompts but {len(each)} adapters. Give one, or one each.")
-        adapters = {lora: lora and self._check_adapter(lora) for lora in set(each)}
+        adapters = {lora: self._check_adapter(lora) if lora else None for lora in set(each)}
         pairs = zip(prepared, each, strict=True)
         return [(replace(request, adapter=adapters[lora]), output) for (request, output), lora in pairs]
 

@@ -53,7 +53,7 @@ class Request:
     adapter: Adapter | None = None
 
     def prefix_keys(self, identity: bytes) -> PrefixKeys:
-        return PrefixKeys(identity, self.cache_salt, self.adapter and self.adapter.digest)
+        return PrefixKeys(identity, self.cache_salt, self.adapter.digest if self.adapter else None)
 
 
 class TokenLogprobs(NamedTuple):

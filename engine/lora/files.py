@@ -21,7 +21,7 @@ def read_weights(adapter: Adapter) -> bytes:
             os.utime(copy)
         return contents
     original = ModelSource(adapter.path, adapter.revision, ADAPTER_CONFIG).file(adapter.file)
-    if not (contents := original and _if_unchanged(original, adapter)):
+    if not (original and (contents := _if_unchanged(original, adapter))):
         raise ConfigError(
             f"{adapter.file} in '{adapter.path}' has changed or gone since it was loaded. Load the adapter again, "
             "from a folder that every node has or from a Hugging Face name."

@@ -42,7 +42,8 @@ class RankAdapters:
         """
         old, self._kept = self._kept, {}
         for adapter in adapters:
-            self._kept[adapter.digest] = old.pop(adapter.digest, None) or self._reader.submit(self._read, adapter)
+            digest = adapter.digest
+            self._kept[digest] = old.pop(digest) if digest in old else self._reader.submit(self._read, adapter)
         for reading in old.values():
             reading.cancel()
         wait(self._kept.values(), seconds)
