@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from time import perf_counter
 
 from kvferry.engine.adapter import Adapter
 from kvferry.engine.cache.keys import STATE
@@ -16,12 +17,17 @@ from kvferry.engine.execution.runner import Runner
 from kvferry.engine.execution.sizing import size_cache
 from kvferry.engine.kv_codec import KVCodec
 from kvferry.engine.lease import Lease
+from kvferry.engine.loading.drafts import widest_group
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.lora.slots import AdapterSlots
+from kvferry.engine.models.mtp import MtpSpec
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.plan import Outcome
 from kvferry.engine.request import TokenEvent
-from kvferry.engine.scheduler import Scheduler, Step
+from kvferry.engine.scheduler import Scheduler
+from kvferry.engine.speculation.draft_model import DraftModelProposer
+from kvferry.engine.speculation.mtp import MtpProposer
+from kvferry.engine.step import Step
 from kvferry.kernels.portable import AnyUnit
 
 ADAPTER_WAIT_SECONDS = 0.2  # for a read, while nothing else could run
@@ -118,12 +124,15 @@ class Engine:
         return handoffs
 
     def _run(self, step: Step) -> list[TokenEvent]:
+        began = perf_counter()
         try:
             outcome = self.executor.run(step.plan)  # block moves first: the batch reads what they bring in
         except BaseException:
             self.scheduler.roll_back(step)
             raise
-        return self._commit(step, outcome)
+        events = self._commit(step, outcome)
+        self.scheduler.proposer.observe(step, perf_counter() - began)
+        return events
 
     def _advance(self, step: Step | None) -> list[TokenEvent]:
         """Start this step, and commit the one before it."""
@@ -187,6 +196,9 @@ def start_engine(resolved: ResolvedConfig, executor: Executor, link: Link, name:
         scheduler.adapters = AdapterSlots(AdaptersOfRanks(executor, scheduler), settings.max_loras, kept)
     if settings.speculative_config:
         scheduler.lookup = settings.speculative_config.lookup
+    if draft := resolved.draft:
+        kind = MtpProposer if isinstance(draft.spec, MtpSpec) else DraftModelProposer
+        scheduler.proposer = kind(executor.draft, scheduler.lease, widest_group(layout.groups), draft.spec.context)
     if scheduler.max_num_seqs < settings.max_num_seqs:
         message = "The cache's %d slots of recurrent state let %d sequences run at once. For more, raise %s."
         logger.info(message, layout.num_slots, scheduler.max_num_seqs, "num_state_slots or kv_cache_size")

@@ -102,3 +102,16 @@ class Outcome(NamedTuple):
     samples: list[Sample]  # one for each sampling
     scores: list[TokenLogprobs]  # one for each score
     sums: Sequence[NDArray[np.float64]] = ()  # one for each pool
+
+
+class DraftPass(NamedTuple):
+    """One pass of the model that drafts. Its chunks have one table, and each sampling has a row of its own."""
+
+    plan: Plan
+    hidden_rows: list[int]  # for a layer that reads hidden states: where each row's is
+    is_first: bool  # they are then the target's, of the last step, and otherwise its own, of the last pass
+
+
+class Draft(NamedTuple):
+    token: int
+    confidence: float  # its probability by the model that drafted it. 0 if that has overflowed

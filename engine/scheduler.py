@@ -3,15 +3,14 @@
 import heapq
 import itertools
 from collections.abc import Container, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
 from kvferry.engine.cache.keys import KEY_TOKENS, STATE
 from kvferry.engine.cache.messages import Fetch, Grant, Handoff, ReceivedKV, Report
 from kvferry.engine.counters import Counters
-from kvferry.engine.decode_batch import DecodeBatch, Member
+from kvferry.engine.decode_batch import DecodeBatch
 from kvferry.engine.lease import Lease
 from kvferry.engine.lora.slots import AdapterSlots
 from kvferry.engine.params import SamplingParams
@@ -21,30 +20,8 @@ from kvferry.engine.sampling.grammars import GrammarMatcher
 from kvferry.engine.sampling.ngram import NgramProposer
 from kvferry.engine.sequence import Sequence, Status
 from kvferry.engine.settings import LOOKUP
-
-
-class Entry(NamedTuple):
-    """A sequence's part in a step."""
-
-    sequence: Sequence
-    version: int
-    start: int
-    end: int
-    samplings: slice
-    scores: slice
-    pools: slice
-    drafts: list[int]  # the tokens from `end` on, each with a row and a sampling after the sequence's own
-
-
-@dataclass
-class Step:
-    """A plan in flight. Steps are committed in the order of planning, or rolled back in the reverse."""
-
-    plan: Plan
-    granted: int
-    entries: list[Entry] = field(default_factory=list)
-    rows: int = 0
-    members: list[Member] = field(default_factory=list)  # of the decode batch, before the entries
+from kvferry.engine.speculation.proposer import PromptLookup, Proposer
+from kvferry.engine.step import Entry, Step
 
 
 class Scheduler:
@@ -65,6 +42,7 @@ class Scheduler:
         self._fetching: set[int] = set()  # each keeps a place among max_num_seqs
         self._identity = identity
         self._ids = itertools.count()
+        self.proposer: Proposer = PromptLookup()
         self.lookup = LOOKUP  # for the n-gram proposers
         self._has_priorities = False  # until then, nothing is sorted by them
 
@@ -228,6 +206,7 @@ class Scheduler:
             self._preempt(max(reversed(self.running.values()), key=_priority))
         step = Step(Plan(copies=[]), self.lease.granted)
         candidates = [] if copies_only else self._plan_decodes(step, ahead)
+        drafts = self._propose(candidates) if self.speculative_tokens and not copies_only else {}
         for sequence in candidates:
             budget = self.lease.layout.chunk - step.rows
             if budget == 0 or len(step.members) + len(step.entries) == self.max_num_seqs:
@@ -240,9 +219,9 @@ class Scheduler:
                 step.entries.append(Entry(sequence, sequence.version, at, at, nothing, nothing, nothing, []))
             elif end > sequence.planned:  # or else it sits this step out
                 self._enter(step, sequence, end, ahead.get(sequence))
-                if self.speculative_tokens and end == len(sequence.tokens) and sequence.generated:
+                if sequence in drafts and end == len(sequence.tokens):
                     others = len(candidates) - len(step.entries)  # each keeps a row
-                    self._speculate(step, self.lease.layout.chunk - step.rows - others, len(candidates))
+                    self._speculate(step, drafts[sequence][: max(0, self.lease.layout.chunk - step.rows - others)])
         step.plan.copies, self.lease.copies = self.lease.copies, []
         return step if step.members or step.entries or step.plan.copies else None
 
@@ -277,7 +256,7 @@ class Scheduler:
         for sequence, version, _, _, own, *_ in step.entries:
             if sequence.version == version and sequence.generated and _reads_its_tokens(sequence):
                 rows = (each.row for each in samplings[own])
-                samplings[own] = [_sampling(row, sequence, sequence.generated, sequence.matcher, []) for row in rows]
+                samplings[own] = [sequence.sampling(row, sequence.generated, sequence.matcher, []) for row in rows]
         return samplings
 
     def roll_back(self, step: Step) -> None:
@@ -365,19 +344,24 @@ class Scheduler:
             plan.pools.append(slice(step.rows + max(0, sequence.pooled - start), step.rows + end - start))
         step.rows += end - start
         if end >= len(sequence.tokens) and sequence.max_tokens:
-            sampling = _sampling(step.rows - 1, sequence, generated, None if is_held else sequence.matcher, [])
+            sampling = sequence.sampling(step.rows - 1, generated, None if is_held else sequence.matcher, [])
             plan.samplings += [sampling, *(sampling._replace(choice=choice) for choice in sequence.followers)]
         spans = slice(samplings, len(plan.samplings)), slice(scores, len(plan.scores)), slice(pools, len(plan.pools))
         step.entries.append(Entry(sequence, sequence.version, start, end, *spans, []))
         sequence.planned, sequence.status = end, Status.RUNNING
 
-    def _speculate(self, step: Step, rows: int, sharing: int) -> None:
+    def _propose(self, candidates: list[Sequence]) -> Mapping[Sequence, list[int]]:
+        """Drafts for the sequences that are replying. Each takes a row, and a slot if there is recurrent state."""
+        rows, slots = max(0, self.lease.layout.chunk - len(candidates)), self.lease.slots
+        replying = (each for each in candidates[: self.max_num_seqs] if each.generated)
+        wanted = {each: min(self.speculative_tokens, each.max_tokens - each.generated - 1) for each in replying}
+        return self.proposer.propose(wanted, len(candidates), min(rows, len(slots.spare)) if slots else rows)
+
+    def _speculate(self, step: Step, drafts: list[int]) -> None:
         """Add drafts to the last entry. A wrong one leaves KV past the committed tokens, which is written over."""
         entry, chunk, slots = step.entries[-1], step.plan.chunks[-1], self.lease.slots
         sequence, matcher = entry.sequence, None
-        most = min(self.speculative_tokens, rows, sequence.max_tokens - sequence.generated - 1)
-        most = min(most, len(slots.spare)) if slots else most
-        for token in sequence.proposer.propose(sequence.tokens, most, sharing):
+        for token in drafts[: len(slots.spare)] if slots else drafts:
             if sequence.matcher:
                 matcher = matcher or sequence.matcher.copy()
                 matcher.advance(token)
@@ -388,7 +372,7 @@ class Scheduler:
             if slots and chunk.state:
                 slots.add_draft(sequence, chunk.state, end)
             step.plan.samplings.append(
-                _sampling(step.rows, sequence, sequence.generated + len(entry.drafts), matcher, entry.drafts)
+                sequence.sampling(step.rows, sequence.generated + len(entry.drafts), matcher, entry.drafts)
             )
             step.rows += 1
         if entry.drafts:
@@ -516,17 +500,3 @@ def _choose_leader(sequences: list[Sequence]) -> None:
 
 def _is_under_way(sequence: Sequence) -> bool:
     return bool(sequence.handoff or sequence.generated or sequence.status is not Status.WAITING)
-
-
-def _sampling(
-    row: int, sequence: Sequence, generated: int, matcher: GrammarMatcher | None, drafts: list[int]
-) -> SamplingMetadata:
-    params = sequence.request.params
-    banned = sequence.request.stop_ids if generated < params.min_tokens else frozenset()
-    if words := sequence.request.bad_words:
-        longest = max(map(len, words))
-        end = (*sequence.tokens[max(len(sequence.request.prompt), len(sequence.tokens) - longest) :], *drafts)
-        banned |= {word[-1] for word in words if len(word) == 1 or end[1 - len(word) :] == word[:-1]}
-    history = sequence.tokens + drafts if params.has_penalties else []
-    allowed, banned = (matcher.allowed(banned), frozenset()) if matcher else (None, banned)
-    return SamplingMetadata(row, params, sequence.choice, generated, banned, history, allowed)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from kvferry.engine.cache.keys import PrefixKeys
 from kvferry.engine.cache.messages import Fetch, Handoff, ReceivedKV
+from kvferry.engine.plan import SamplingMetadata
 from kvferry.engine.request import Request, TokenLogprobs
 from kvferry.engine.sampling.grammars import GrammarMatcher
 from kvferry.engine.sampling.ngram import NgramProposer
@@ -49,6 +50,16 @@ class StateSlots:
         return [self.live, *self.snapshots.values(), *rolling, *self.drafts] if self.live >= 0 else []
 
 
+@dataclass(slots=True)
+class DraftState:
+    """What a model that drafts knows of a sequence. Its proposer keeps it."""
+
+    rate: float | None = None  # how often the drafts are right
+    computed: int = 0  # tokens that have the draft's KV
+    version: int = 0  # of the sequence, when they were counted
+    prefixes: list[int] = field(default_factory=list)  # a hash for each full block
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     id: int
@@ -80,6 +91,7 @@ class Sequence:
     hidden_sum: NDArray[np.float64] | float = 0.0
     matcher: GrammarMatcher | None = None
     proposer: NgramProposer = field(default_factory=NgramProposer)
+    draft: DraftState = field(default_factory=DraftState)
     max_tokens: int = field(init=False)
     final_length: int = field(init=False)  # the most tokens that it will compute: the last one is never fed back
 
@@ -107,3 +119,15 @@ class Sequence:
         if self.request.embedding:
             return self.pooled
         return len(self.tokens) - 1 if self.scores is None else len(self.scores)
+
+    def sampling(self, row: int, generated: int, matcher: GrammarMatcher | None, drafts: list[int]) -> SamplingMetadata:
+        """How to sample the token that follows its own and these drafts."""
+        params = self.request.params
+        banned = self.request.stop_ids if generated < params.min_tokens else frozenset()
+        if words := self.request.bad_words:
+            longest = max(map(len, words))
+            end = (*self.tokens[max(len(self.request.prompt), len(self.tokens) - longest) :], *drafts)
+            banned |= {word[-1] for word in words if len(word) == 1 or end[1 - len(word) :] == word[:-1]}
+        history = self.tokens + drafts if params.has_penalties else []
+        allowed, banned = (matcher.allowed(banned), frozenset()) if matcher else (None, banned)
+        return SamplingMetadata(row, params, self.choice, generated, banned, history, allowed)

@@ -3,11 +3,13 @@
 from itertools import accumulate
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from kvferry.engine.cache.layout import HOLE, CacheLayout
 from kvferry.engine.plan import ChunkState, Decodes, Plan
 from kvferry.kernels.adapters import NO_ADAPTER
+from kvferry.kernels.contract import Backend
 from kvferry.kernels.operands import Batch, Ints
 
 
@@ -58,6 +60,13 @@ class BatchBuilder:
         if blocks > self._tables.shape[2]:
             more = 2 * blocks - self._tables.shape[2]
             self._tables = np.pad(self._tables, ((0, 0), (0, 0), (0, more)), constant_values=HOLE)
+
+
+def select_rows(backend: Backend, hidden: Tensor, rows: list[int]) -> Tensor:
+    """`rows` ascend."""
+    if rows[-1] - rows[0] + 1 == len(rows):
+        return hidden if len(rows) == len(hidden) else hidden[rows[0] : rows[-1] + 1]
+    return hidden.index_select(0, backend.upload(torch.tensor(rows)))
 
 
 def _slots(states: list[ChunkState], starts: list[int], positions: list[int]) -> tuple[Ints, Ints]:

@@ -4,7 +4,7 @@ from array import array
 
 from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.params import SamplingParams
-from kvferry.engine.plan import Chunk, ChunkState, Plan, SamplingMetadata, Score
+from kvferry.engine.plan import Chunk, ChunkState, DraftPass, Plan, SamplingMetadata, Score
 
 SHORT = 64  # tokens of the sequences beside the longest
 LOGPROBS = 20
@@ -30,3 +30,14 @@ def profile_plans(layout: CacheLayout, context: int, max_num_seqs: int, head_row
         Plan([], [*shorts, chunk(context, min(rows, layout.chunk - len(shorts)))], samplings(range(sequences))),
         Plan([], [*shorts, chunk(context, 1)], samplings(range(sequences))),
     ]
+
+
+def profile_pass(plan: Plan, sequences: int, context: int) -> DraftPass:
+    """The same rows for the model that drafts, as far as its own context goes."""
+    chunks = [
+        Chunk(max(0, min(each.start, context - len(each.token_ids))), each.token_ids[:context], each.tables[:1])
+        for each in plan.chunks
+    ]
+    rows = list(range(sum(len(each.token_ids) for each in chunks)))
+    samplings = [plan.samplings[0]._replace(row=row) for row in rows[:sequences]]
+    return DraftPass(Plan([], chunks, samplings), rows, is_first=True)

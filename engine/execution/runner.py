@@ -12,16 +12,19 @@ from torch import Tensor
 from kvferry.engine.adapter import Adapter
 from kvferry.engine.cache.layout import CacheLayout
 from kvferry.engine.errors import ConfigError
-from kvferry.engine.execution.batches import BatchBuilder
-from kvferry.engine.execution.profile_run import profile_plans
+from kvferry.engine.execution.batches import BatchBuilder, select_rows
+from kvferry.engine.execution.drafter import Drafter
+from kvferry.engine.execution.profile_run import profile_pass, profile_plans
 from kvferry.engine.execution.sizing import head_rows, kv_memory, size_cache
 from kvferry.engine.execution.stores import RankStores
 from kvferry.engine.loading.loader import load_weights
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.lora.rank import RankAdapters
 from kvferry.engine.models.decoder import Decoder
+from kvferry.engine.models.layers.part import Weights
+from kvferry.engine.models.mtp import MtpSpec
 from kvferry.engine.models.shard import Shard
-from kvferry.engine.plan import Decodes, Outcome, Plan, Sample, SamplingMetadata, Score
+from kvferry.engine.plan import Decodes, Draft, DraftPass, Outcome, Plan, Sample, SamplingMetadata, Score
 from kvferry.engine.request import TokenLogprobs
 from kvferry.engine.sampling.sampler import Sampler
 from kvferry.engine.sampling.token_counts import tested_token_counts
@@ -63,12 +66,12 @@ class Runner:
             self._estimate = size_cache(resolved, kv_memory(resolved, self._memory), quiet=True)
             needs = resolved.needs(self.shard)
             self.backend = open_backend(platform.name, settings.attention_backend, settings.threads, group, needs)
-            self._model, self._adapters = _load_model(resolved, self.shard, self.backend)
+            self._model, self._adapters, self._draft_weights = _load_model(resolved, self.shard, self.backend)
         except (DeviceMissing, NoBackend) as error:
             raise ConfigError(str(error)) from None
         except torch.OutOfMemoryError:
             raise ConfigError(
-                f"The GPU has no room for {format_size(resolved.weight_bytes[group.rank])} of weights. "
+                f"The GPU has no room for {format_size(resolved.all_weight_bytes[group.rank])} of weights. "
                 "Stop the other processes that use it, or raise tensor_parallel_size."
             ) from None
         self._head_rows = head_rows(resolved.settings)
@@ -79,6 +82,7 @@ class Runner:
             counts = tested_token_counts(self.backend, self._sequences, resolved.spec.vocab_size)
         self._sampler, self._counts_tokens = Sampler(self.backend, self._sequences, counts), counts is not None
         self._held: Callable[[list[SamplingMetadata]], None]
+        self._drafter: Drafter | None = None
         self._pending: Callable[[], Outcome] | None = None
         self._sampled: Tensor | None = None  # the last step's tokens, on the device
 
@@ -114,6 +118,8 @@ class Runner:
             self._forward = backend.capture(backend.compile(self._forward, layout.chunk), bounds)
             if self.shard.ranks == 1:  # ranks join their logits in Python
                 self._head = backend.compile_head(self._head, resolved.spec.output_size, self._head_rows)
+        if self._draft_weights:
+            self._drafter = Drafter(resolved, self.shard, backend, self._draft_weights, layout, max_model_len)
 
     def run(self, plan: Plan) -> Outcome:
         """Only rank 0 samples. The others return an empty outcome."""
@@ -129,6 +135,11 @@ class Runner:
         """Queue the sampling of a plan that `advance` has started, and that holds it."""
         self._held(samplings)
         del self._held  # with its logits
+
+    def draft(self, work: DraftPass) -> list[Draft]:
+        assert self._drafter
+        self.backend.enter_thread()
+        return self._drafter.run(work)
 
     def export(self, blocks: list[int], group: int) -> NDArray[np.uint8]:
         """This rank's heads in the portable layout, of blocks that have the shape of this layer group's."""
@@ -158,6 +169,8 @@ class Runner:
             self.allocate(replace(layout, num_blocks=1, num_slots=min(1, layout.num_slots)), context)
             for plan in profile_plans(layout, context, self.resolved.settings.max_num_seqs, self._head_rows):
                 self.run(plan)
+                if draft := self.resolved.draft:
+                    self.draft(profile_pass(plan, self._sequences, draft.spec.context))
         except torch.OutOfMemoryError:
             raise ConfigError(
                 f"A step of {layout.chunk:,} tokens at a context of {context:,} doesn't fit on the GPU beside the "
@@ -165,6 +178,7 @@ class Runner:
             ) from None
         measured = self.backend.memory_use()
         del self.stores, self._head, self._forward
+        self._drafter = None
         self.backend.release_memory()
         return measured
 
@@ -172,9 +186,13 @@ class Runner:
         """Queue a step, and return a function that waits for it. On a CPU the work is done by then."""
         self.backend.enter_thread()
         self.stores.move(plan.copies)
+        if self._drafter:
+            self._drafter.move(plan.copies)
         if not (plan.chunks or plan.decodes):
             return lambda: Outcome([], [])
         hidden = self._forward(self._batches.build(plan, self._sampled))
+        if self._drafter:
+            self._drafter.follow(hidden)
         sums, scores = _sums(hidden, plan), self._score(hidden, plan.scores)
         samples: list[Callable[[], list[Sample]]] = []  # it gets the function that waits for them
         if plan.samplings or plan.decodes:
@@ -189,7 +207,7 @@ class Runner:
         """The head runs once, on all the rows that are sampled. Returns the function that samples them."""
         count = len(plan.decodes.numbers) if plan.decodes else 0
         place = {row: index for index, row in enumerate(sorted({each.row for each in plan.samplings}), count)}
-        logits = self._head(self._select(hidden, [*range(count), *place]))
+        logits = self._head(select_rows(self.backend, hidden, [*range(count), *place]))
         return lambda given: self._sample(logits, [each._replace(row=place[each.row]) for each in given], plan.decodes)
 
     def _sample(
@@ -211,34 +229,35 @@ class Runner:
         waits = []
         for start in range(0, len(scores), self._head_rows):
             rows, tokens, tops = map(list, zip(*scores[start : start + self._head_rows], strict=True))
-            logits = self._head(self._select(hidden, rows))
+            logits = self._head(select_rows(self.backend, hidden, rows))
             if self.shard.rank == 0:
                 waits.append(self._sampler.score(logits, tokens, tops))
         return waits
 
-    def _select(self, hidden: Tensor, rows: list[int]) -> Tensor:
-        """`rows` ascend."""
-        if rows[-1] - rows[0] + 1 == len(rows):
-            return hidden if len(rows) == len(hidden) else hidden[rows[0] : rows[-1] + 1]
-        return hidden.index_select(0, self.backend.upload(torch.tensor(rows)))
-
 
 def _load_model(
     resolved: ResolvedConfig, shard: Shard, backend: Backend
-) -> tuple[Callable[[RankStores, int], tuple[Forward, Head]], RankAdapters | None]:
-    """Load the weights. The function takes the stores and the context's length, which are settled later."""
+) -> tuple[Callable[[RankStores, int], tuple[Forward, Head]], RankAdapters | None, Weights | None]:
+    """Load the weights, and any draft's. The function takes the stores and the context's length, settled later."""
     if resolved.platform.traces_model:
         from kvferry.engine.loading.openvino import load_graph  # imports OpenVINO
 
         graph = load_graph(resolved, backend)
-        return lambda stores, context: graph(stores.kv[0], context), None
+        return lambda stores, context: graph(stores.kv[0], context), None, None
     weights = load_weights(resolved, shard, backend)
 
     def bind(stores: RankStores, context: int) -> tuple[Forward, Head]:
         decoder = Decoder(resolved.spec, shard, backend, weights, stores.kv, context, stores.states)
         return decoder.forward, decoder.logits
 
-    return bind, RankAdapters(resolved, shard, backend, weights) if resolved.settings.enable_lora else None
+    adapters = RankAdapters(resolved, shard, backend, weights) if resolved.settings.enable_lora else None
+    if not (draft := resolved.draft):
+        return bind, adapters, None
+    draft_weights = load_weights(draft, shard, backend)
+    if isinstance(draft.spec, MtpSpec):
+        borrowed = weights.matrices.keys() & {"embedding", "head"}
+        draft_weights.matrices.update({key: weights.matrices[key] for key in borrowed})
+    return bind, adapters, draft_weights
 
 
 def _sums(hidden: Tensor, plan: Plan) -> list[NDArray[np.float64]]:

@@ -35,6 +35,7 @@ class Decoder:
         stores: Sequence[KVStore],
         context: int,
         states: StateStore | None = None,
+        groups: LayerGroups | None = None,
     ) -> None:
         self.spec, self.backend, self._shard = spec, backend, shard
         self._matrices = weights.matrices
@@ -54,7 +55,7 @@ class Decoder:
             return rotary.table(head_dim, context).to(backend.device)
 
         self._sublayers = []
-        groups, embeddings = LayerGroups.of([layer.mixer.cache for layer in spec.layers]), self._embeddings
+        groups, embeddings = groups or LayerGroups.of([layer.mixer.cache for layer in spec.layers]), self._embeddings
         for number, (layer, place) in enumerate(zip(spec.layers, groups.places, strict=True)):
             store = states if place[0] == NO_GROUP else stores[groups.store_of(place[0])]
             for role, part in zip(layer._fields, layer, strict=True):
@@ -135,6 +136,28 @@ class Decoder:
 
     def _normed(self, x: Tensor, norm: Norm | None) -> Tensor:
         return self.backend.norm(x, norm) if norm else x
+
+
+class MtpDecoder(Decoder):
+    """A multi-token-prediction layer. `inputs` holds, for each row, the last hidden state before its token."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        shard: Shard,
+        backend: Backend,
+        weights: Weights,
+        stores: Sequence[KVStore],
+        context: int,
+        inputs: Tensor,
+    ) -> None:
+        super().__init__(spec, shard, backend, weights, stores, context)
+        self._inputs, self._input_norms = inputs, (weights.norms["embedding_norm"], weights.norms["hidden_norm"])
+
+    def _embed(self, batch: Batch) -> Tensor:
+        backend, embedded = self.backend, super()._embed(batch)
+        halves = map(backend.norm, (embedded, self._inputs[: len(embedded)]), self._input_norms)
+        return backend.linear(backend.concatenate(list(halves)), self._matrices["join"])
 
 
 def _scaled(part: Part, backend: Backend, factor: float) -> Part:

@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from torch import Tensor
 
 from kvferry.engine.params import SamplingParams
-from kvferry.engine.plan import Decodes, Joined, Sample, SamplingMetadata
+from kvferry.engine.plan import Decodes, Draft, Joined, Sample, SamplingMetadata
 from kvferry.engine.request import TokenLogprobs
 from kvferry.engine.sampling.token_counts import NO_PENALTIES, TokenCounts
 from kvferry.kernels.contract import Backend
@@ -96,6 +96,19 @@ class Sampler:
             return list(map(tuple.__new__, repeat(Sample), zip(on_host().tolist(), described, strict=True)))
 
         return tokens, wait
+
+    def draft(self, logits: Tensor, samplings: Sequence[SamplingMetadata]) -> list[Draft]:
+        """A token from each row, with the noise that the target will have there: they then agree more often."""
+        settings = np.array([_settings(each.params, each.choice, each.generated) for each in samplings], SETTINGS)
+        rows = list(range(len(samplings)))
+        self._adjust(logits, samplings)
+        drawn = self._backend.queue_draws(logits, _draws(rows, settings), self._floors(logits, rows, settings))
+        tokens = drawn.clamp(0, logits.shape[1] - 1)  # logits that have overflowed may give anything
+        size = 1 if logits.is_cpu else len(logits)  # row by row, or torch's threads would spin on our cores afterwards
+        parts = zip(logits.split(size), tokens[:, None].split(size), strict=True)
+        chances = torch.cat([some.softmax(-1).gather(1, own) for some, own in parts]).flatten().nan_to_num(0)
+        on_host = [self._backend.download(each) for each in (tokens, chances)]
+        return list(map(Draft, *(wait().tolist() for wait in on_host)))
 
     def score(self, logits: Tensor, tokens: list[int], tops: list[int]) -> Callable[[], list[TokenLogprobs]]:
         """The logprob of a given token in each row, with that many of the likeliest."""

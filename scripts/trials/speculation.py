@@ -8,6 +8,8 @@ from kvferry.deployments.bench.command import DEFAULT_MODEL
 from kvferry.deployments.bench.workloads import BenchError
 
 DRAFTS, ROUNDS, REPLY_TOKENS = 8, 3, 128
+LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+LARGE_REPLY_TOKENS, LARGE_SECONDS = 64, 100  # no prompt is begun after that long
 PASSAGES = [
     "The ferry leaves the north pier at twenty past six, and calls at both islands before noon. Cars must be in the "
     "queue half an hour earlier, while those on foot may board until the ramp is lifted. In winter the second "
@@ -73,3 +75,34 @@ def compare() -> None:
                 f"Speculation, {kind}: {without:.1f} tokens/s without, {having:.1f} with ({having / without:.2f}x). "
                 f"{drafted:.0%} of the {tokens} tokens were drafted."
             )
+
+
+def with_a_draft_model() -> None:
+    """Greedy chat, one request at a time, in turns, prefill included. One engine serves both, which saves a load."""
+    from kvferry.engine import LLM, SamplingParams
+
+    params = SamplingParams(temperature=0, max_tokens=LARGE_REPLY_TOKENS)
+    config = {"model": DEFAULT_MODEL, "num_speculative_tokens": DRAFTS}
+    with LLM(LARGE_MODEL, speculative_config=config, kv_cache_size="1GiB", max_model_len=2048) as llm:
+        assert llm.tokenizer
+        llm.generate("Hello", SamplingParams(temperature=0, max_tokens=4), use_tqdm=False)
+        before, seconds, tokens = llm.counters, {0: 0.0, DRAFTS: 0.0}, 0
+        for question in PROMPTS["chat"]:
+            text, replies = llm.tokenizer.render([{"role": "user", "content": question}]), []
+            for drafts in seconds:
+                llm.engine.scheduler.speculative_tokens = drafts
+                prompt, start = {"prompt": text, "cache_salt": uuid.uuid4().hex}, time.perf_counter()
+                replies.append(llm.generate(prompt, params, use_tqdm=False)[0].outputs[0].token_ids)
+                seconds[drafts] += time.perf_counter() - start
+            if replies[0] != replies[1]:
+                raise BenchError(f"The draft model changed the reply to {question!r}.")
+            tokens += len(replies[0])
+            if sum(seconds.values()) > LARGE_SECONDS:
+                break
+        accepted = llm.counters.accepted_tokens - before.accepted_tokens
+        guessed = llm.counters.guessed_tokens - before.guessed_tokens
+    without, having = (tokens / each for each in seconds.values())
+    print(
+        f"Draft model, chat: {without:.2f} tokens/s without, {having:.2f} with ({having / without:.2f}x). "
+        f"{accepted} of {guessed} drafts were right, in {tokens} tokens."
+    )
