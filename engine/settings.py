@@ -23,6 +23,11 @@ DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 DTYPE_ALIASES |= dict.fromkeys(("fp8_e4m3", "fp8_e5m2", "fp8_per_token_head"), "fp8")
 GENERATION_CONFIGS = ("auto", "none", "vllm")
 MOST_DRAFTS = 32
+MTP_DRAFTS = 3  # by default
+METHOD_KEYS = {
+    "draft_model": ("model", "revision", "quantization"),
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+}
 LOOKUP = range(2, 9)  # the lengths of match that the n-gram proposer looks for
 AUTO_RANKS = 0  # `tensor_parallel_size: auto`, until the devices are known
 
@@ -76,9 +81,14 @@ NameOrFolder = Annotated[str, Field(min_length=1), AfterValidator(_settled_path)
 
 
 class SpeculativeConfig(Settings):
-    method: Literal["ngram"] = "ngram"
-    model: Literal["ngram", "[ngram]"] | None = None
-    """vLLM's older way to give the method."""
+    method: Literal["ngram", "draft_model", "mtp"] = "ngram"
+    """Where drafts come from. Default: `draft_model` if there is a `model`."""
+    model: NameOrFolder | None = None
+    """The draft model: a Hugging Face name or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit of the draft model."""
+    quantization: Literal[Rounding, StoredMethod] | None = None
+    """As the engine's setting, for the draft model."""
     num_speculative_tokens: int = Field(ge=1, le=MOST_DRAFTS)
     prompt_lookup_min: int | None = Field(default=None, ge=1)
     """The fewest last tokens that must have occurred before. Default: 2."""
@@ -89,6 +99,28 @@ class SpeculativeConfig(Settings):
     def lookup(self) -> range:
         shortest = self.prompt_lookup_min or min(LOOKUP.start, self.prompt_lookup_max or LOOKUP.start)
         return range(shortest, (self.prompt_lookup_max or max(shortest, LOOKUP[-1])) + 1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_method(cls, given: Any) -> Any:
+        """In vLLM's older spellings, the model is `ngram`, and each family has its own name for `mtp`."""
+        if not isinstance(given, dict):
+            return given
+        if given.get("model") in ("ngram", "[ngram]"):
+            given = {"method": "ngram"} | given | {"model": None}
+        method = given.get("method") or ("draft_model" if given.get("model") else "ngram")
+        if method == "mtp" or str(method).endswith("_mtp"):
+            return {"num_speculative_tokens": MTP_DRAFTS} | given | {"method": "mtp"}
+        return given | {"method": method}
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        if self.method == "draft_model" and not self.model:
+            raise ValueError("The method draft_model needs a model. Give a Hugging Face name or a folder")
+        for method, keys in METHOD_KEYS.items():
+            if method != self.method and (key := next((each for each in keys if getattr(self, each)), None)):
+                raise ValueError(f"{key} is for the method {method}, not {self.method}. Remove it")
+        return self
 
     @model_validator(mode="after")
     def _check_lookup(self) -> Self:
@@ -145,7 +177,8 @@ class EngineSettings(Settings):
     speculative_tokens: int = Field(default=0, ge=0, le=MOST_DRAFTS)
     """Most draft tokens of a sequence in a step, found by looking its last ones up in its own text. Try 8."""
     speculative_config: Annotated[SpeculativeConfig, BeforeValidator(read_object)] | None = None
-    """The same in vLLM's form, such as {"method": "ngram", "num_speculative_tokens": 8}."""
+    """Speculation in vLLM's form, by the method `ngram`, `draft_model` or `mtp`. For example:
+    {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "num_speculative_tokens": 6}."""
     enable_lora: bool = False
     """Let requests choose LoRA adapters. A server that has `lora_modules` turns it on."""
     max_loras: int = Field(default=8, ge=1, le=1024)

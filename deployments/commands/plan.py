@@ -60,6 +60,10 @@ def _needs(resolved: ResolvedConfig) -> dict[str, str]:
     }
     if state := resolved.state_shape(Shard()):
         rows["State"] = f"{format_size(state.slot_bytes)} for each sequence or snapshot"
+    if draft := resolved.draft:
+        kv = sum(shape.block_bytes for shape in draft.kv_shapes(Shard())) * len(groups) // resolved.settings.block_size
+        size = format_size(sum(draft.weight_bytes))
+        rows["Draft"] = f"{size} more of weights, {format_size(kv)} more of KV per token"
     return rows
 
 
@@ -79,7 +83,8 @@ def _capacity(resolved: ResolvedConfig, pool: PoolSettings, memory: int | None) 
     layout, context = size_cache(resolved, kv_memory(resolved, memory), quiet=True)
     tokens = layout.num_blocks // len(layout.groups) * layout.block_size
     sequences = layout.num_blocks // layout.peak_blocks(context)
-    rows = {"KV cache": f"{format_size(layout.num_blocks * resolved.block_bytes)} a rank, {tokens:,} tokens a replica"}
+    size = format_size(layout.num_blocks * resolved.all_block_bytes)
+    rows = {"KV cache": f"{size} a rank, {tokens:,} tokens a replica"}
     if layout.num_slots:
         size = format_size(layout.num_slots * resolved.slot_bytes)
         rows["State cache"] = f"{size} a rank, {layout.num_slots:,} slots for sequences and snapshots"

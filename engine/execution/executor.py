@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from kvferry.engine.execution.runner import Runner
 from kvferry.engine.loading.resolved import ResolvedConfig
-from kvferry.engine.plan import Outcome, Plan, SamplingMetadata
+from kvferry.engine.plan import Draft, DraftPass, Outcome, Plan, SamplingMetadata
 from kvferry.kernels.collective import Rendezvous
 
 P = ParamSpec("P")
@@ -29,6 +29,9 @@ class Executor(ABC):
     def advance(self, plan: Plan | None) -> Outcome | None:
         """Start this plan, then wait for the one that was started before it. Only if the ranks overlap steps."""
         return self.call(Runner.advance, plan)[0]
+
+    def draft(self, work: DraftPass) -> list[Draft]:
+        return self.call(Runner.draft, work)[0]
 
     def sample_held(self, samplings: list[SamplingMetadata]) -> None:
         self.call(Runner.sample_held, samplings)

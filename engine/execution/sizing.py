@@ -30,12 +30,13 @@ def kv_memory(resolved: ResolvedConfig, memory: int, measured: MemoryUse | None 
 
     Without a measured peak, the activations are estimated.
     """
-    settings, spec, weights = resolved.settings, resolved.spec, max(resolved.weight_bytes)
+    settings, spec, weights = resolved.settings, resolved.spec, max(resolved.all_weight_bytes)
     weights += slot_parameters(spec, resolved.shards[0], settings) * resolved.dtype.itemsize
     usable = memory if resolved.platform.in_host_memory else int(memory * settings.gpu_memory_utilization)
     shard, tokens = resolved.shards[0], settings.max_num_batched_tokens
-    per_row = max(sum(part.activation_width(shard) for part in layer) for layer in spec.layers) + 4 * spec.hidden_size
-    left = usable - weights - 4 * tokens * per_row - 3 * 4 * head_rows(settings) * spec.vocab_size
+    left = usable - weights - _activation_bytes(resolved, head_rows(settings))
+    if resolved.draft:
+        left -= _activation_bytes(resolved.draft, min(tokens, settings.max_num_seqs))
     if resolved.platform.holds_scores:
         left -= 2 * 4 * resolved.needs(shard).heads * tokens * (settings.max_model_len or spec.context)
     if measured:
@@ -52,7 +53,8 @@ def kv_memory(resolved: ResolvedConfig, memory: int, measured: MemoryUse | None 
             f"{remedy}, or use a smaller model."
         )
     slots = settings.num_state_slots or bool(settings.num_kv_blocks)  # a model with recurrent state needs one
-    asked = settings.kv_cache_size or (settings.num_kv_blocks or 0) * resolved.block_bytes + slots * resolved.slot_bytes
+    blocks = settings.num_kv_blocks or 0
+    asked = settings.kv_cache_size or blocks * resolved.all_block_bytes + slots * resolved.slot_bytes
     if asked > left:
         counts = [name for name in ("num_kv_blocks", "num_state_slots") if getattr(settings, name)]
         setting = "kv_cache_size" if settings.kv_cache_size else " or ".join(counts)
@@ -66,7 +68,7 @@ def kv_memory(resolved: ResolvedConfig, memory: int, measured: MemoryUse | None 
 
 def size_cache(resolved: ResolvedConfig, default_bytes: int, quiet: bool = False) -> tuple[CacheLayout, int]:
     """The cache's layout and `max_model_len`. Any sequence of that length fits, so none can wait for ever."""
-    settings, block_bytes = resolved.settings, resolved.block_bytes
+    settings, block_bytes = resolved.settings, resolved.all_block_bytes
     kv_bytes = default_bytes if settings.kv_cache_size is None else settings.kv_cache_size
     layout = CacheLayout(settings.block_size, resolved.groups.specs, 0, 0, settings.max_num_batched_tokens)
     slots, swap_slots, slot_bytes = 0, 0, resolved.slot_bytes
@@ -78,7 +80,7 @@ def size_cache(resolved: ResolvedConfig, default_bytes: int, quiet: bool = False
     layout = replace(
         layout,
         num_blocks=settings.num_kv_blocks or max(0, kv_bytes - slots * slot_bytes) // block_bytes,
-        num_swap_blocks=(settings.swap_space - swap_slots * slot_bytes) // block_bytes,
+        num_swap_blocks=(settings.swap_space - swap_slots * slot_bytes) // resolved.block_bytes,
         num_slots=slots,
         num_swap_slots=swap_slots,
     )
@@ -97,6 +99,12 @@ def size_cache(resolved: ResolvedConfig, default_bytes: int, quiet: bool = False
     return layout, fits
 
 
+def _activation_bytes(resolved: ResolvedConfig, sampled_rows: int) -> int:
+    spec, shard = resolved.spec, resolved.shards[0]
+    per_row = max(sum(part.activation_width(shard) for part in layer) for layer in spec.layers) + 4 * spec.hidden_size
+    return 4 * resolved.settings.max_num_batched_tokens * per_row + 3 * 4 * sampled_rows * spec.vocab_size
+
+
 def _count_slots(resolved: ResolvedConfig, share: int) -> int:
     """Of recurrent state, given the bytes that they may take by default."""
     settings = resolved.settings
@@ -108,7 +116,7 @@ def _remedy(resolved: ResolvedConfig, blocks: int) -> str:
     """What to raise, so that the cache has this many blocks."""
     if resolved.settings.num_kv_blocks:
         return f"num_kv_blocks to {blocks:,}"
-    size = blocks * resolved.block_bytes
+    size = blocks * resolved.all_block_bytes
     if not resolved.slot_bytes:
         return f"kv_cache_size to {format_size(size)}"
     slots = _count_slots(resolved, size + resolved.slot_bytes)

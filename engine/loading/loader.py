@@ -15,6 +15,7 @@ from kvferry.engine.loading.readers import RandomWeights, Reader
 from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.loading.weight_files import weight_files
 from kvferry.engine.models.layers.part import Weights
+from kvferry.engine.models.mtp import MtpSpec
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.sources import MatrixSource, NormSource, Piece, StackSource, VectorSource
 from kvferry.engine.models.spec import ModelSpec
@@ -34,12 +35,13 @@ def load_weights(resolved: ResolvedConfig, shard: Shard, backend: Backend) -> We
         reader = RandomWeights(settings.seed or 0, staging, resolved.dtype, 1 - spec.norm_offset)
         storage = resolved.storage(None)
     else:
-        reader = Checkpoint(weight_files(resolved.source, settings.load_format == "auto"), spec.names.prefix)
+        mtp = isinstance(spec, MtpSpec)
+        reader = Checkpoint(weight_files(resolved.source, settings.load_format == "auto", mtp), spec.names.prefix)
         storage = resolved.storage(reader.tensors)
         spec = storage.fit(spec)
         if spec.tied_head != resolved.spec.tied_head and not storage.has_own_head(spec):
             spec = _tied_if_equal(spec, reader, quiet=shard.rank > 0)
-        if shard.rank == 0:
+        if shard.rank == 0 and not mtp:
             storage.warn_of_unused(spec)
     if settings.weight_bits and not isinstance(backend, QuantizingBackend):
         raise ConfigError(f"The back end '{backend.name}' has no quantized weights. Remove quantization.")

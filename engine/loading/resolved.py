@@ -12,6 +12,7 @@ from kvferry.engine.cache.spec import LayerGroups
 from kvferry.engine.errors import ConfigError
 from kvferry.engine.loading.checkpoint import Checkpoint
 from kvferry.engine.loading.config import describe, is_bare, read_config
+from kvferry.engine.loading.drafts import DraftModel, check_draft, draft_groups, mtp_spec, within_window
 from kvferry.engine.loading.embedding import MODULES
 from kvferry.engine.loading.exports import check_export, export_files
 from kvferry.engine.loading.footprint import Footprint, footprint
@@ -48,6 +49,8 @@ class ResolvedConfig:
     generation: GenerationConfig
     tokenizer_source: ModelSource
     quantization: Quantization | None = None  # the checkpoint's. That of `settings` is done as the weights load
+    draft_model: DraftModel | None = None
+    is_draft: bool = False
 
     @classmethod
     def of(cls, model: str, settings: EngineSettings) -> "ResolvedConfig":
@@ -73,7 +76,21 @@ class ResolvedConfig:
         tokenizer = source
         if settings.tokenizer not in (None, model):
             tokenizer = ModelSource(str(settings.tokenizer), first_file="tokenizer_config.json").pinned()
-        return cls(source, settings, spec, platform, dtype, kv_dtype, generation, tokenizer, quantization)
+        resolved = cls(source, settings, spec, platform, dtype, kv_dtype, generation, tokenizer, quantization)
+        try:
+            return replace(resolved, draft_model=_find_draft(resolved, config))
+        except ConfigError as error:
+            raise ConfigError(f"speculative_config: {error}") from None
+
+    @cached_property
+    def draft(self) -> "ResolvedConfig | None":
+        """The model that drafts for this one. It has the same device, ranks and dtypes."""
+        if not self.draft_model:
+            return None
+        source, spec, quantization, rounded = self.draft_model
+        settings = self.settings.model_copy(update={"quantization": rounded, "enable_lora": False})
+        draft = replace(self, source=source, settings=settings, spec=spec, quantization=quantization)
+        return replace(draft, draft_model=None, is_draft=True)
 
     def check_checkpoint(self) -> None:
         """Compare it with its config, before any weight is read or downloaded."""
@@ -85,6 +102,8 @@ class ResolvedConfig:
             check_export(self.source)
         elif tensors := stored_tensors(self.source, self.spec):
             self.storage(tensors).fit(self.spec)
+        if self.draft:
+            self.draft.check_checkpoint()
 
     def storage(self, tensors: StoredTensors | None) -> Storage:
         to_fp8 = self.settings.quantization == "fp8"
@@ -122,6 +141,8 @@ class ResolvedConfig:
         """Over this many ranks, if the model and the device allow that."""
         settings = self.settings.model_copy(update={"tensor_parallel_size": ranks})
         WeightMap(self.spec, Shard(ranks=ranks))
+        if self.draft:
+            self.draft.split(ranks)
         return replace(self, settings=_fitted(settings, self.platform, self.spec, self.dtype, self.source))
 
     def sized_for(self, memory: int) -> "ResolvedConfig":
@@ -145,16 +166,19 @@ class ResolvedConfig:
         return replace(self, dtype=dtype, kv_dtype=dtype if self.settings.kv_cache_dtype == "auto" else self.kv_dtype)
 
     def needs(self, shard: Shard) -> Needs:
-        attention, block_size = self.spec.attention, self.settings.block_size
+        """Those of any draft too, which runs on the same back end."""
+        models = [self, self.draft] if self.draft else [self]
+        attention, block_size = [each for model in models for each in model.spec.attention], self.settings.block_size
         first, *others = dict.fromkeys(
             (len(each.heads_of(shard).held), len(shard.kv_heads(each.kv_heads).held), each.head_dim)
             for each in attention
         )
         needs = Needs(*first, block_size, _name(self.dtype), _name(self.kv_dtype))
-        needs = replace(needs, features=_features(self.spec, self.settings), other_heads=tuple(others))
+        features = {each for model in models for each in _features(model.spec, model.settings)}
+        needs = replace(needs, features=tuple(sorted(features)), other_heads=tuple(others))
         needs = replace(needs, batch_invariant=self.settings.batch_invariant)
-        if self.footprints:
-            needs = replace(needs, packings=self.footprints[shard.rank].packings)
+        packings = {each for model in models if model.footprints for each in model.footprints[shard.rank].packings}
+        needs = replace(needs, packings=tuple(sorted(packings)))
         if state := self.state_shape(shard):
             needs = replace(needs, state=astuple(state)[1:])
         masks = {(bool(each.window), bool(each.soft_cap)) for each in attention}
@@ -162,6 +186,8 @@ class ResolvedConfig:
 
     @cached_property
     def groups(self) -> LayerGroups:
+        if self.is_draft:
+            return draft_groups(self.spec)
         return LayerGroups.of([layer.mixer.cache for layer in self.spec.layers])
 
     @cached_property
@@ -189,6 +215,18 @@ class ResolvedConfig:
         """In all the stores of the rank with the most KV heads."""
         return max(sum(shape.block_bytes for shape in self.kv_shapes(shard)) for shard in self.shards)
 
+    @property
+    def all_block_bytes(self) -> int:
+        """With any draft's KV, which goes by the same block numbers."""
+        return self.block_bytes + (self.draft.block_bytes if self.draft else 0)
+
+    @property
+    def all_weight_bytes(self) -> list[int]:
+        """Of each rank, with any draft's."""
+        if not self.draft:
+            return self.weight_bytes
+        return [own + drafts for own, drafts in zip(self.weight_bytes, self.draft.weight_bytes, strict=True)]
+
     @cached_property
     def slot_bytes(self) -> int:
         """Of one sequence's recurrent state, on the rank with the most heads. 0 for a model without any."""
@@ -210,6 +248,28 @@ class ResolvedConfig:
             return matrix.size * (bytes_per_weight(own) if own else self.dtype.itemsize)
 
         return [int(sum(map(size, each.every_matrix()))) for each in maps]
+
+
+def _find_draft(target: ResolvedConfig, config: Any) -> DraftModel | None:
+    wanted, settings, platform = target.settings.speculative_config, target.settings, target.platform
+    if not wanted or wanted.method == "ngram":
+        return None
+    if platform.traces_model or platform.compiled_only:
+        raise ConfigError(
+            f"{wanted.method} doesn't run on device '{platform.name}'. Use ngram, or set device to cpu or cuda."
+        )
+    if wanted.method == "mtp":
+        spec = mtp_spec(target.source.model, config, target.spec)
+        return DraftModel(target.source, spec, target.quantization, settings.quantization)
+    assert wanted.model
+    own = {"revision": wanted.revision, "quantization": wanted.quantization, "dtype": _name(target.dtype)}
+    neither = {"speculative_config": None, "max_model_len": None, "tokenizer": None, "hf_overrides": {}}
+    same = {"device": platform.name, "generation_config": "none", "enable_lora": False}
+    draft = ResolvedConfig.of(wanted.model, settings.model_copy(update=own | neither | same))
+    check_draft(draft.source, draft.spec, target.tokenizer_source, target.spec)
+    return DraftModel(
+        draft.source, within_window(draft.spec, target.spec), draft.quantization, draft.settings.quantization
+    )
 
 
 def _fitted(

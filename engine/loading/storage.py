@@ -10,6 +10,7 @@ from kvferry.engine.loading.quantization import unsupported
 from kvferry.engine.loading.schemes.base import Expected, Quantization, Scheme, Unsupported, module_of
 from kvferry.engine.loading.schemes.rounded import FP8_ON_LOAD
 from kvferry.engine.loading.tensors import FLOATS, OTHER_PARTS, StoredTensors, spellings
+from kvferry.engine.models.mtp import MTP
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.sources import NEVER_QUANTIZED, MatrixSource, Piece, Role, Shape
 from kvferry.engine.models.spec import ModelSpec
@@ -135,6 +136,11 @@ class Storage:
 
     def _missing(self, name: str) -> ConfigError:
         assert self.tensors
+        if name.startswith(MTP) and not any(MTP in each for each in self.tensors.shapes):
+            return ConfigError(
+                f"'{self.model}' has no multi-token-prediction layer: none of its tensors starts with '{MTP}'. "
+                "Fine-tuning and quantizing often drop it. Use the original checkpoint, or the method ngram."
+            )
         if wrapped := next((each for each in self.tensors.shapes if each.endswith(f".{name}")), None):
             return ConfigError(
                 f"The tensors of '{self.model}' start with '{wrapped.removesuffix(name)}', as those of a wrapped or "

@@ -13,6 +13,7 @@ from kvferry.engine.loading.checkpoint import Checkpoint
 from kvferry.engine.loading.source import ModelSource, read_json
 from kvferry.engine.loading.tensors import OTHER_PARTS, StoredTensors
 from kvferry.engine.models.families import HYBRIDS, WRAPPERS
+from kvferry.engine.models.mtp import MTP, MtpSpec
 from kvferry.engine.models.spec import ModelSpec
 
 INDEX = ".index.json"
@@ -37,28 +38,28 @@ def main_file(source: ModelSource) -> str:
     )
 
 
-def weight_files(source: ModelSource, or_pickled: bool = True) -> list[Path]:
-    """Downloads them if need be."""
+def weight_files(source: ModelSource, or_pickled: bool = True, mtp: bool = False) -> list[Path]:
+    """Downloads them if need be. With `mtp`, those of the multi-token-prediction layer."""
     main = main_file(source)
     try:
-        return [_required(source, name, main) for name in _parts(source, main)]
+        return [_required(source, name, main) for name in _parts(source, main, mtp)]
     except ConfigError:
         # Without the hub, the same commit's weights in the other format will do.
         pickled = next((name for name in PICKLED if or_pickled and source.cached(name)), None)
-        if source.is_folder or main not in SAFETENSORS or not (paths := pickled and _cached(source, pickled)):
+        if source.is_folder or main not in SAFETENSORS or not (paths := pickled and _cached(source, pickled, mtp)):
             raise
         return paths
 
 
 def stored_tensors(source: ModelSource, spec: ModelSpec) -> StoredTensors | None:
     """Their names and shapes, if those can be had without downloading weights."""
-    main = main_file(source)
-    if source.is_folder or _cached(source, main):
-        return Checkpoint(weight_files(source), spec.names.prefix).tensors
+    main, mtp = main_file(source), isinstance(spec, MtpSpec)
+    if source.is_folder or _cached(source, main, mtp):
+        return Checkpoint(weight_files(source, mtp=mtp), spec.names.prefix).tensors
     if main in PICKLED:
         return None
     read_header = partial(huggingface_hub.parse_safetensors_file_metadata, source.model, revision=source.revision)
-    parts = _parts(source, main) if source.cached(main) or not main.endswith(INDEX) else []
+    parts = _parts(source, main, mtp) if source.cached(main) or not main.endswith(INDEX) else []
     if absent := sorted(set(parts) - source.names()):
         raise source.lacks(_lack(source, absent[0], main))
     try:
@@ -72,21 +73,23 @@ def stored_tensors(source: ModelSource, spec: ModelSpec) -> StoredTensors | None
     return StoredTensors(shapes, dtypes, spec.names.prefix) if shapes else None
 
 
-def _parts(source: ModelSource, main: str) -> list[str]:
+def _parts(source: ModelSource, main: str, mtp: bool) -> list[str]:
     if not main.endswith(INDEX):
         return [main]
     shards = read_json(_required(source, main, "config.json")).get("weight_map")
     if not (shards and isinstance(shards, dict)):
         raise ConfigError(f"The {main} of '{source.model}' has no weight_map. Download or save the model again.")
+    if mtp and (own := {tensor: name for tensor, name in shards.items() if MTP in tensor}):
+        shards = own
     # Not for the other families: their identities cover every shard.
-    if source.settings("config.json").get("model_type") in (*WRAPPERS, *HYBRIDS):
+    elif source.settings("config.json").get("model_type") in (*WRAPPERS, *HYBRIDS):
         shards = {tensor: name for tensor, name in shards.items() if not OTHER_PARTS.match(tensor)}
     return sorted({_inside(name, source) for name in shards.values()})
 
 
-def _cached(source: ModelSource, main: str) -> list[Path] | None:
+def _cached(source: ModelSource, main: str, mtp: bool) -> list[Path] | None:
     """All of these weights' files, if none has to be downloaded."""
-    paths = [source.cached(name) for name in _parts(source, main)] if source.cached(main) else [None]
+    paths = [source.cached(name) for name in _parts(source, main, mtp)] if source.cached(main) else [None]
     return list(filter(None, paths)) if all(paths) else None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
+from kvferry.engine.models.mtp import MtpSpec
 from kvferry.engine.models.shard import Shard
 from kvferry.engine.models.sources import (
     LayerSources,
@@ -24,7 +25,7 @@ class WeightMap:
     ) -> None:
         """`stored_shape` tells which layout a checkpoint has, where there are several."""
         names, hidden = spec.names, spec.hidden_size
-        self.sources = _outside_layers(spec, shard)
+        self.sources = spec.outside_layers() if isinstance(spec, MtpSpec) else _outside_layers(spec, shard)
         self.unread: set[str] = set()  # modules that a checkpoint may store, and that nothing reads
         for number, layer in enumerate(spec.layers):
             prefix = names.layer.format(number)

@@ -27,6 +27,7 @@ TRIALS = {
     "perplexity": perplexity.compare,
     "fidelity": fidelity.compare,
     "speculation": speculation.compare,
+    "draft-model": speculation.with_a_draft_model,
     "bandwidth": bandwidth.compare,
     "bandwidth-experts-hybrid": bandwidth.compare_experts_and_hybrid,
     "packed": weights.formats,
