@@ -62,7 +62,8 @@ class Trial:
     @property
     def pass_precision(self) -> torch.dtype | None:
         """Of a whole forward pass. Where it rounds to FP8, the least difference before that becomes a whole step."""
-        return FP8 if self.shape.dtype == FP8 else None
+        rounds_inputs = self.case.dtype != torch.float32 and any(each.fp8_inputs for _, each in self.case.packings)
+        return FP8 if self.shape.dtype == FP8 or rounds_inputs else None
 
     def give(self, activations: Tensor) -> Tensor:
         return activations.to(self.backend.device, self.activations, copy=True)

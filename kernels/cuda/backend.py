@@ -1,4 +1,4 @@
-"""The kernel contract on a GPU: cuBLAS for the matrices, and around them fused kernels or the reference's."""
+"""The kernel contract on a GPU: cuBLAS for 16-bit matrices, and around them fused kernels or the reference's."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
@@ -9,6 +9,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from kvferry.kernels import registry
+from kvferry.kernels.adapters import AdapterShape, MatrixAdapters
 from kvferry.kernels.contract import (
     AttentionKernel,
     Forward,
@@ -17,13 +18,16 @@ from kvferry.kernels.contract import (
     Matrix,
     MatrixStack,
     MemoryUse,
+    PackedShape,
     Placement,
     QueuedBackend,
     StateStore,
 )
+from kvferry.kernels.cuda.adapters import CudaAdapters
 from kvferry.kernels.cuda.draw import DrawBatch, greedy_draws, sample_unfused, sorted_draws
 from kvferry.kernels.cuda.graphs import DecodeGraphs, HeadGraphs, MixedGraphs, StepGraphs, buckets, mixed_buckets
 from kvferry.kernels.cuda.matrices import CudaMatrix, CudaStack
+from kvferry.kernels.cuda.packed import CudaPackedMatrix, CudaPackedStack
 from kvferry.kernels.cuda.speedups import SpeedUps, kernels
 from kvferry.kernels.cuda.staging import Staged, Stager
 from kvferry.kernels.cuda.store import CudaStateStore, CudaStore, Fp8Store, Pages
@@ -42,6 +46,8 @@ from kvferry.kernels.operands import (
     Routing,
     StateShape,
 )
+from kvferry.kernels.packing import Packing, Use
+from kvferry.kernels.reference.adapters import add_updates
 from kvferry.kernels.reference.backend import ReferenceAttention, ReferenceBackend, activate
 from kvferry.kernels.registry import FUSED, INVARIANT, Option
 
@@ -97,8 +103,23 @@ class CudaBackend(QueuedBackend, ReferenceBackend):
     def new_matrix_stack(
         self, count: int, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False, bits: int | None = None
     ) -> MatrixStack:
-        assert bits is None, "the platform refuses quantization"
+        assert bits is None, "the platform refuses int8 and int4"
         return CudaStack(count, outputs, inputs, dtype, gated, self.device)
+
+    def keeps_packed(self, packing: Packing, dtype: torch.dtype, use: Use) -> bool:
+        """Only for our own kernels: the plain way would widen each matrix again at every step."""
+        return (registry.FUSED_PACKED_EXPERTS if use == "experts" else registry.FUSED_PACKED) in self._speedups
+
+    def new_packed_matrix(self, shape: PackedShape) -> Matrix:
+        return self.new_packed_stack(1, shape).matrices[0]
+
+    def new_packed_stack(self, count: int, shape: PackedShape) -> MatrixStack:
+        self._dtype = self._dtype or shape.dtype
+        fp8_products = registry.FP8_PRODUCTS in self._speedups
+        return CudaPackedStack(count, shape, fp8_products, self.device)
+
+    def new_adapters(self, matrix: Matrix, shape: AdapterShape) -> MatrixAdapters:
+        return CudaAdapters(shape, matrix.dtype, self.streams)
 
     def new_store(self, shape: KVShape, num_blocks: int) -> KVStore:
         return (Fp8Store if shape.dtype == FP8 else CudaStore)(shape, num_blocks, self.streams)
@@ -143,15 +164,24 @@ class CudaBackend(QueuedBackend, ReferenceBackend):
         soft_cap: float | None = None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        assert isinstance(matrix, CudaMatrix)
-        if INVARIANT in self._speedups:
-            return kernels().invariant_linear(x, matrix, activation, soft_cap, add_to)
-        bare = not (activation or soft_cap or matrix.gated)
-        if bare and add_to is not None and not matrix.biased:
-            return add_to.addmm_(x, matrix.weight.T)
-        y = functional.linear(x, matrix.weight, matrix.bias if matrix.biased else None)
-        if not bare:
-            y = self._activate(y, matrix.gated, activation, soft_cap)
+        if not (activation or soft_cap or matrix.gated):
+            return self._product(x, matrix, add_to)
+        y = self._activate(self._product(x, matrix), matrix.gated, activation, soft_cap)
+        return y if add_to is None else add_to.add_(y)
+
+    def adapted_linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        batch: Batch,
+        *,
+        activation: Activation | None = None,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        if not (activation or matrix.gated):
+            return self._add_updates(self._product(x, matrix, add_to), x, matrix, batch)
+        parts = self._add_updates(self._product(x, matrix), x, matrix, batch)
+        y = self._activate(parts, matrix.gated, activation, None)
         return y if add_to is None else add_to.add_(y)
 
     def multiply(self, x: Tensor, by: Tensor | float, *, sigmoid: bool = False, add_to: Tensor | None = None) -> Tensor:
@@ -176,10 +206,11 @@ class CudaBackend(QueuedBackend, ReferenceBackend):
         routing: Routing,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        assert isinstance(up, CudaStack) and isinstance(down, CudaStack)
         if registry.FUSED_EXPERTS in self._speedups:
             with self._or_without(registry.FUSED_EXPERTS):
-                return kernels().experts(x, scores, up, down, routing, add_to, INVARIANT in self._speedups)
+                return kernels().experts(
+                    x, scores, up, down, routing, add_to, self.streams, INVARIANT in self._speedups
+                )
         if self._staged.current:
             self._staged.current.refuse_graph("the plain experts")
         return super().experts(x, scores, up, down, routing, add_to)
@@ -243,6 +274,30 @@ class CudaBackend(QueuedBackend, ReferenceBackend):
 
     def _slots(self, batch: Batch, group: int, block_size: int) -> Tensor:
         return self._staged(batch).slots(group, block_size)
+
+    def _product(self, x: Tensor, matrix: Matrix, add_to: Tensor | None = None) -> Tensor:
+        """`x @ matrix.T + bias`, with a gate's outputs first."""
+        if isinstance(matrix, CudaPackedMatrix):
+            if registry.FUSED_PACKED in self._speedups:
+                with self._or_without(registry.FUSED_PACKED):
+                    return kernels().packed_product(x, matrix, self.streams, INVARIANT in self._speedups, add_to)
+            y = functional.linear(x, matrix.weight, matrix.bias)
+            return y if add_to is None else add_to.add_(y)
+        assert isinstance(matrix, CudaMatrix)
+        if INVARIANT in self._speedups:
+            return kernels().invariant_product(x, matrix, add_to)
+        if add_to is not None and not matrix.biased:
+            return add_to.addmm_(x, matrix.weight.T)
+        y = functional.linear(x, matrix.weight, matrix.bias if matrix.biased else None)
+        return y if add_to is None else add_to.add_(y)
+
+    def _add_updates(self, product: Tensor, x: Tensor, matrix: Matrix, batch: Batch) -> Tensor:
+        assert isinstance(matrix.adapters, CudaAdapters)
+        if registry.FUSED_LORA in self._speedups:
+            with self._or_without(registry.FUSED_LORA):
+                return kernels().add_updates(product, x, matrix.adapters, self._staged(batch))
+        self._staged(batch).refuse_graph("the plain LoRA")
+        return add_updates(product, x, matrix.adapters, batch)
 
     def _activate(self, parts: Tensor, gated: bool, activation: Activation | None, soft_cap: float | None) -> Tensor:
         if FUSED in self._speedups:

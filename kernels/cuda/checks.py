@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvferry.kernels.adapter_checks import adapt, merged_product
 from kvferry.kernels.conformance import two_layers
 from kvferry.kernels.cuda.backend import CudaBackend
 from kvferry.kernels.feature_checks import expect_same_states
 from kvferry.kernels.operands import AttentionLayer, Batch, Bounds, Draw, Norm, Routing
+from kvferry.kernels.packed_checks import packed_matrices, packed_stacks, packings
 from kvferry.kernels.trial import BLOCKS, Trial, expect_close
 
 
@@ -51,6 +53,37 @@ def check_routes(trial: Trial) -> None:
         scores[:, 3] = 2  # most rows choose it, so it has several tiles
         result = backend.experts(trial.give(x), trial.give(scores), *stacks[0], routing)
         trial.expect(result, trial.reference.experts(x, scores, *stacks[1], routing))
+
+
+def check_wide_lora(trial: Trial) -> None:
+    """Inputs in several parts, and segments of several tiles."""
+    ours, theirs = trial.matrices(336, 2100)
+    merged = adapt(trial, ours, theirs, (304, 32))
+    batch = replace(trial.batch([(0, 18), (5, 1), (0, 2)]), adapter_slots=np.array([3, -1, 0], np.int32))
+    x = trial.random(batch.rows, ours.inputs)
+    trial.expect(trial.backend.adapted_linear(trial.give(x), ours, batch), merged_product(trial, x, merged, batch))
+
+
+def check_packed_tiles(trial: Trial) -> None:
+    """Every size of tile, with the columns in parts and whole. FP8 holds these inputs exactly."""
+    for packing in packings(trial, "linear"):
+        ours, theirs = packed_matrices(trial, packing, 48, 1136, bias=True)
+        for rows in (3, 40, 130, 1030 if packing.fp8_inputs else 1):
+            x = torch.randint(-8, 9, (rows, ours.inputs), generator=trial.generator) / 8
+            residual = trial.random(rows, ours.outputs)
+            result = trial.backend.linear(trial.give(x), ours, add_to=trial.give(residual))
+            trial.expect(result, trial.reference.linear(x, theirs, add_to=residual))
+
+
+def check_packed_routes(trial: Trial) -> None:
+    """Small groups with their columns in parts, and an expert with several large tiles."""
+    for packing in packings(trial, "experts"):
+        ups, downs = packed_stacks(trial, packing, 2, 16, 1024, True), packed_stacks(trial, packing, 2, 1024, 16, False)
+        for rows in (3, 150):
+            x, scores = trial.random(rows, 1024, scale=0.5), trial.random(rows, 2) + torch.tensor([2, 0])
+            result = trial.backend.experts(trial.give(x), trial.give(scores), ups[0], downs[0], Routing(1, "silu"))
+            expected = trial.reference.experts(x, scores, ups[1], downs[1], Routing(1, "silu"))
+            trial.expect(result, expected, trial.pass_precision)
 
 
 def check_residual(trial: Trial) -> None:
@@ -123,7 +156,9 @@ def check_invariance(trial: Trial) -> None:
         sources = np.array([sequence if first else -1 for sequence, first, _ in chunks], np.int32)
         targets = np.full((2, len(positions)), -1, np.int32)
         targets[0, starts[1:] - 1] = sequences
-        return forward(Batch(tokens[positions], positions, starts, tables[:, sequences], None, sources, targets)).cpu()
+        adapters = np.array(sequences, np.int32)
+        batch = Batch(tokens[positions], positions, starts, tables[:, sequences], None, sources, targets, adapters)
+        return forward(batch).cpu()
 
     together = run((0, 0, lengths[0]), (1, 0, lengths[1]))
     cuts = (0, 71, 72, 77, 149, 150)

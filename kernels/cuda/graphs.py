@@ -143,4 +143,5 @@ def _extended(batch: Batch, ends: Ints) -> Batch:
         batch.carried,
         None if batch.state_sources is None else longer(batch.state_sources, sequences, -1),
         None if batch.state_targets is None else longer(batch.state_targets, rows, -1, axis=1),
+        None if batch.adapter_slots is None else longer(batch.adapter_slots, sequences, -1),
     )

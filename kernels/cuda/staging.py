@@ -1,9 +1,10 @@
 """A batch's numbers on the device, brought there in one transfer."""
 
 import math
+from collections.abc import Callable, Hashable
 from functools import cached_property
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.operands import Batch, Ints
 
 ALIGNMENT = 16  # numbers. Triton would compile a kernel afresh for an address or a stride that is less round.
+
+Derived = TypeVar("Derived")
 
 
 class Vector(NamedTuple):
@@ -39,6 +42,7 @@ class Staged:
             Vector(batch.starts, sequences + 1, batch.rows),
             Vector(self.host_lengths, sequences),
             Vector(np.concatenate([[0], self.host_lengths.cumsum()]), sequences + 1),
+            Vector(batch.adapter_slots, sequences, -1),
             Vector(batch.state_sources, sequences, -1),
             *(Vector(each, batch.rows, -1) for each in targets),
         )
@@ -58,27 +62,35 @@ class Staged:
         self.pages = numbers[end:].view(size)  # the tables, in the store's own numbering
         views = [numbers[offset : offset + vector.length] for offset, vector in zip(offsets, vectors, strict=True)]
         self.token_ids, self.positions, self.sequence_of_row, self.starts, self.lengths, self.key_starts = views[:6]
-        self.state_sources, *self.state_targets = views[6:]
+        self.adapter_slots, self.state_sources, *self.state_targets = views[6:]
         if batch.carried is not None and batch.token_ids.min() < 0:
             ids = self.token_ids
             ids.copy_(torch.where(ids < 0, batch.carried.index_select(0, (~ids).clamp(min=0)), ids))
-        self._slots: dict[int, Tensor] = {}
+        self._derived: dict[Hashable, Any] = {}
 
     @cached_property
     def most_rows(self) -> int:
         """Of any one sequence."""
         return int(np.diff(self.batch.starts).max())
 
+    def derived(self, key: Hashable, compute: Callable[[], Derived]) -> Derived:
+        """What the layers share is computed on the device once a step."""
+        if key not in self._derived:
+            self._derived[key] = compute()
+        result: Derived = self._derived[key]
+        return result
+
     def slots(self, group: int, block_size: int) -> Tensor:
-        if group not in self._slots:
+        def compute() -> Tensor:
             positions = self.positions.long()
             pages = self.pages[group][self.sequence_of_row.long(), positions // block_size]
-            self._slots[group] = (pages.long() - 1) * block_size + positions % block_size
-        return self._slots[group]
+            return (pages.long() - 1) * block_size + positions % block_size
+
+        return self.derived(("slots", group), compute)
 
     def fix(self, pages: Tensor) -> None:
         """Use these wider tables from now on, and forget what was derived: a graph has to record how it is."""
-        self.fixed, self.pages, self._slots = True, pages, {}
+        self.fixed, self.pages, self._derived = True, pages, {}
 
     def refill(self, other: "Staged") -> None:
         """Take the contents of a batch with as many rows and sequences."""

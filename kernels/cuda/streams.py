@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from kvferry.kernels.contract import MemoryUse
-
-FIRST_WITH_FP8 = (8, 9)
+from kvferry.kernels.registry import FIRST_WITH_FP8
 
 Recording = tuple[Callable[[], None], Tensor]  # how to replay it, and the tensor that holds its result
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 from collections import deque
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -220,13 +221,33 @@ def open_counted(placement):
     return CudaBackend(placement, DenseAttention, CountedStreams())
 
 
+def _numbers(handle):
+    """The interpreter holds bfloat16 and FP8 as integers."""
+    dtype = FP8 if handle.dtype.is_fp8() else torch.bfloat16 if handle.dtype.is_bf16() else None
+    return torch.tensor(handle.data).view(dtype).double().numpy() if dtype else handle.data.astype(np.float64)
+
+
+def _bfloat16(numbers):
+    from triton.language import bfloat16
+    from triton.runtime.interpreter import TensorHandle
+
+    return TensorHandle(torch.tensor(numbers).bfloat16().view(torch.uint16).numpy(), bfloat16)
+
+
+def _with_bfloat16(binary_op):
+    """The interpreter would add and multiply those integers."""
+
+    def mended(builder, left, right, operation):
+        if not left.dtype.is_bf16():
+            return binary_op(builder, left, right, operation)
+        return _bfloat16(operation(_numbers(left), _numbers(right)))
+
+    return mended
+
+
 def _dot(_, a, b, total, *precision):
     """Like a tensor core's, and unlike BLAS's in float32, a row's bits don't depend on its place in the tile."""
-    left, right = (
-        torch.tensor(each.data).view(FP8).double().numpy() if each.dtype.is_fp8() else each.data.astype(np.float64)
-        for each in (a, b)
-    )
-    products = left @ right
+    products = _numbers(a) @ _numbers(b)
     return type(total)(products.astype(total.data.dtype) + total.data, total.dtype.scalar)
 
 
@@ -241,7 +262,7 @@ def _call_inside_a_kernel(function, *args, **kwargs):
 
 def open_interpreted(placement):
     """Our Triton kernels. TRITON_INTERPRET must be set."""
-    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
+    from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder, interpreter_builder
 
     from kvferry.kernels.cuda.attention.triton import TritonAttention
 
@@ -249,4 +270,8 @@ def open_interpreted(placement):
         InterpretedFunction.run = as_one_kernel(InterpretedFunction.run)
         InterpretedFunction.__call__ = _call_inside_a_kernel
         InterpreterBuilder.create_dot = _dot
+        InterpreterBuilder.get_bf16 = lambda _, number: _bfloat16([number])
+        # It would repeat all integer arithmetic in 64 bits, for assertions that only its debug mode makes.
+        interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
+        InterpreterBuilder.binary_op = _with_bfloat16(InterpreterBuilder.binary_op)
     return CudaBackend(placement, TritonAttention, TapedStreams())

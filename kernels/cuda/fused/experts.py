@@ -9,11 +9,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvferry.kernels.cuda.fused.product import Rows, product, tiles_for
+from kvferry.kernels.contract import MatrixStack
+from kvferry.kernels.cuda.fused import launch, packed
+from kvferry.kernels.cuda.fused.product import product, tiles_for
+from kvferry.kernels.cuda.fused.rows import Rows, grouped
 from kvferry.kernels.cuda.matrices import CudaStack
-from kvferry.kernels.operands import Routing
+from kvferry.kernels.cuda.packed import CudaPackedStack
+from kvferry.kernels.cuda.streams import Streams
+from kvferry.kernels.operands import Activation, Clamp, Routing
 
-TILE = 1024  # pairs or columns
+TILE = 1024  # columns
 
 
 @triton.jit
@@ -47,25 +52,6 @@ def route(
     tl.store(weights + row * TOP_K + choices, masses, mask=choices < TOP_K)
 
 
-@triton.jit(do_not_specialize=["count"])
-def group(chosen: tl.tensor, order: tl.tensor, spans: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> None:
-    """A counting sort of the pairs, in which each program places those of one expert."""
-    expert, members = tl.program_id(0), tl.arange(0, TILE)
-    earlier = tl.zeros([TILE], tl.int32)
-    for start in range(0, count, TILE):
-        pairs = start + members
-        earlier += (tl.load(chosen + pairs, mask=pairs < count, other=expert) < expert).to(tl.int32)
-    first = tl.sum(earlier, 0)
-    end = first
-    for start in range(0, count, TILE):
-        pairs = start + members
-        own = (tl.load(chosen + pairs, mask=pairs < count, other=-1) == expert).to(tl.int32)
-        tl.store(order + end + tl.cumsum(own, 0) - 1, pairs, mask=own > 0)
-        end += tl.sum(own, 0)
-    tl.store(spans + 2 * expert, first)
-    tl.store(spans + 2 * expert + 1, end - first)
-
-
 @triton.jit
 def combine(
     pairs: tl.tensor,
@@ -87,17 +73,31 @@ def combine(
 
 
 def experts(
-    x: Tensor, scores: Tensor, up: CudaStack, down: CudaStack, routing: Routing, add_to: Tensor | None, invariant: bool
+    x: Tensor,
+    scores: Tensor,
+    up: MatrixStack,
+    down: MatrixStack,
+    routing: Routing,
+    add_to: Tensor | None,
+    streams: Streams,
+    invariant: bool,
 ) -> Tensor:
     chosen, weights = _route(scores, routing)
-    pairs, count = chosen.numel(), len(up.weight)
+    pairs, count = chosen.numel(), len(up.matrices)
     # So few pairs seldom share an expert, and grouping them would save no reads.
     few = len(x) == 1 or 4 * pairs <= count
-    rows = Rows(chosen=chosen) if few else _grouped(chosen, count)
-    tiles = tiles_for(pairs / count, x.dtype, invariant)
-    repeated = rows._replace(repeat=routing.top_k)
-    inner = product(x, up.weight, up.bias, tiles, rows=repeated, gated=True, activation=routing.activation)
-    outer = product(inner, down.weight, down.bias, tiles, rows=rows)
+    rows = Rows(chosen=chosen) if few else grouped(chosen, count)
+
+    def multiply(x: Tensor, stack: MatrixStack, rows: Rows, activation: Activation | Clamp | None = None) -> Tensor:
+        if isinstance(stack, CudaPackedStack):
+            parts = packed.product(x, stack.first, streams, invariant, rows=rows, matrices=count)
+            return launch.activate(parts, True, activation, None) if activation else parts
+        assert isinstance(stack, CudaStack)
+        tiles = tiles_for(pairs / count, x.dtype, invariant)
+        return product(x, stack.weight, stack.bias, tiles, rows=rows, gated=bool(activation), activation=activation)
+
+    inner = multiply(x, up, rows._replace(repeat=routing.top_k), routing.activation)
+    outer = multiply(inner, down, rows)
 
     width = outer.shape[1]
     result = x.new_empty(len(x), width) if add_to is None else add_to
@@ -125,9 +125,3 @@ def _route(scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         num_warps=1,
     )
     return chosen, weights
-
-
-def _grouped(chosen: Tensor, count: int) -> Rows:
-    order, spans = torch.empty_like(chosen), chosen.new_empty(count, 2)
-    group[(count,)](chosen, order, spans, chosen.numel(), TILE=TILE)
-    return Rows(order=order, spans=spans)

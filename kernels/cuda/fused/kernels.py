@@ -104,10 +104,25 @@ def activated(y: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def gate(y: tl.tensor, up: tl.tensor, limit: tl.tensor, alpha: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """The activation of `y`, times any `up`. With a limit, it is a `Clamp`."""
+    if limit is not None:
+        y = tl.minimum(y, limit)
+        y *= sigmoid(alpha * y) * (tl.minimum(tl.maximum(up, -limit), limit) + 1)
+    else:
+        y = activated(y, ACTIVATION)
+        if up is not None:
+            y *= up
+    return y
+
+
+@triton.jit
 def activate(
     parts: tl.tensor,
     result: tl.tensor,
     cap: tl.tensor,  # or None
+    limit: tl.tensor,  # or None
+    alpha: tl.tensor,
     WIDTH: tl.constexpr,  # of the result
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
@@ -115,9 +130,8 @@ def activate(
 ) -> None:
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside, given = columns < WIDTH, parts + row * (2 * WIDTH if GATED else WIDTH) + columns
-    y = activated(tl.load(given, mask=inside, other=0.0).to(tl.float32), ACTIVATION)
-    if GATED:
-        y *= tl.load(given + WIDTH, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(given + WIDTH, mask=inside, other=0.0).to(tl.float32) if GATED else None
+    y = gate(tl.load(given, mask=inside, other=0.0).to(tl.float32), up, limit, alpha, ACTIVATION)
     if cap is not None:
         y = tanh(y / cap) * cap
     tl.store(result + row * WIDTH + columns, y, mask=inside)

@@ -8,7 +8,7 @@ from kvferry.kernels.cuda.draw import DrawBatch
 from kvferry.kernels.cuda.fused import kernels
 from kvferry.kernels.cuda.staging import Staged
 from kvferry.kernels.cuda.store import CudaStore
-from kvferry.kernels.operands import Activation, AttentionLayer, Norm
+from kvferry.kernels.operands import Activation, AttentionLayer, Clamp, Norm
 
 TILE = 2048  # columns of one program
 
@@ -53,16 +53,17 @@ def add_and_norm(x: Tensor, norm: Norm | None, add_to: Tensor, next_norm: Norm) 
     return result
 
 
-def activate(parts: Tensor, gated: bool, activation: Activation | None, soft_cap: float | None) -> Tensor:
+def activate(parts: Tensor, gated: bool, activation: Activation | Clamp | None, soft_cap: float | None) -> Tensor:
     rows, width = len(parts), parts.shape[1] // (1 + gated)
     result = parts.new_empty(rows, width)
     kernels.activate[rows, triton.cdiv(width, TILE)](
         parts,
         result,
         float(soft_cap) if soft_cap else None,
+        *(map(float, activation) if isinstance(activation, Clamp) else (None, None)),
         WIDTH=width,
         GATED=gated,
-        ACTIVATION=activation or "none",
+        ACTIVATION=activation if isinstance(activation, str) else "none",
         TILE=TILE,
     )
     return result

@@ -1,6 +1,6 @@
 """Every operation that has a Triton kernel, under one name that the back end loads on first use."""
 
-from kvferry.kernels.cuda.fused import delta_net, experts, launch, product, top_p
+from kvferry.kernels.cuda.fused import delta_net, experts, launch, lora, packed, product, top_p
 
 
 class Library:
@@ -11,6 +11,8 @@ class Library:
     rotate_and_cache = staticmethod(launch.rotate_and_cache)
     sample = staticmethod(launch.sample)
     unsorted_draws = staticmethod(top_p.unsorted_draws)
-    invariant_linear = staticmethod(product.invariant_linear)
+    invariant_product = staticmethod(product.invariant_product)
+    packed_product = staticmethod(packed.product)
+    add_updates = staticmethod(lora.add_updates)
     experts = staticmethod(experts.experts)
     delta_net = staticmethod(delta_net.delta_net)

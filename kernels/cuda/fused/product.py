@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvferry.kernels.cuda.fused.kernels import activated, sigmoid, tanh
+from kvferry.kernels.cuda.fused.kernels import gate
+from kvferry.kernels.cuda.fused.rows import PLAIN, Rows, own_rows
 from kvferry.kernels.cuda.matrices import CudaMatrix
 from kvferry.kernels.operands import Activation, Clamp
 
@@ -31,33 +32,6 @@ MANY_ROWS = Tiles(128, 128, 64, 8, 3)
 FLOAT32 = Tiles(16, 64, 32, 4, 2)  # without tensor cores, larger tiles run out of registers
 
 
-class Rows(NamedTuple):
-    """Which matrix each row of the result takes. The default is a plain product."""
-
-    repeat: int = 1  # each row of the input gives this many of the result
-    chosen: Tensor | None = None  # each row's matrix. Every row then has a tile to itself.
-    order: Tensor | None = None  # or else the rows, sorted by their matrix,
-    spans: Tensor | None = None  # and [matrix, first|count] of them
-
-
-PLAIN = Rows()
-
-
-@triton.jit
-def _own_span(
-    spans: tl.tensor, slot: tl.tensor, COUNT: tl.constexpr, TILE_COUNT: tl.constexpr, TILE: tl.constexpr
-) -> tl.tuple:
-    """Each matrix's rows are cut into tiles. This is one tile's matrix, first row and rows, or no rows past the end."""
-    matrices = tl.arange(0, TILE_COUNT)
-    firsts = tl.load(spans + 2 * matrices, mask=matrices < COUNT, other=0)
-    counts = tl.load(spans + 2 * matrices + 1, mask=matrices < COUNT, other=0)
-    tiles = tl.cdiv(counts, TILE)
-    done = (slot - tl.cumsum(tiles, 0) + tiles) * TILE
-    own = (done >= 0) & (done < counts)
-    matrix, first = tl.sum(tl.where(own, matrices, 0), 0), tl.sum(tl.where(own, firsts + done, 0), 0)
-    return matrix, first, tl.sum(tl.where(own, counts - done, 0), 0)
-
-
 @triton.jit(do_not_specialize=["rows"])
 def multiply_tiles(
     x: tl.tensor,
@@ -68,7 +42,6 @@ def multiply_tiles(
     order: tl.tensor,
     spans: tl.tensor,
     rows: tl.tensor,
-    cap: tl.tensor,  # or None
     limit: tl.tensor,  # of the clamped activation, or None
     alpha: tl.tensor,
     REPEAT: tl.constexpr,
@@ -78,29 +51,20 @@ def multiply_tiles(
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
-    TILE_MATRICES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
     # Programs that run at the same time share rows and weights, which then come from the L2 cache.
     slot, column = tl.swizzle2d(tl.program_id(1), tl.program_id(0), tl.num_programs(1), tl.num_programs(0), 8)
-    members = tl.arange(0, TILE_ROWS)
-    if order is not None:
-        matrix, first, count = _own_span(spans, slot, MATRICES, TILE_MATRICES, TILE_ROWS)
-        if count == 0:
-            return
-        real = members < count
-        own = tl.load(order + first + members, mask=real, other=0)
-    elif chosen is not None:
-        matrix, own, real = tl.load(chosen + slot), slot + members, members == 0
-    else:
-        matrix, own = tl.zeros([], tl.int32), slot * TILE_ROWS + members
-        real = own < rows
+    matrix, own, count = own_rows(slot, chosen, order, spans, rows, MATRICES, TILE_ROWS)
+    if count == 0:
+        return
+    real = tl.arange(0, TILE_ROWS) < count
 
     outputs, inputs = column * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS), tl.arange(0, TILE_INPUTS)
     # Outputs past the end repeat the first ones, so that loading them needs no mask.
-    lines = matrix.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS) + outputs % OUTPUTS
+    lines = matrix * (2 * OUTPUTS if GATED else OUTPUTS) + outputs % OUTPUTS
     given = x + (own // REPEAT).to(tl.int64)[:, None] * INPUTS + inputs[None, :]
     weights = weight + lines[None, :] * INPUTS + inputs[:, None]
     y = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
@@ -117,15 +81,7 @@ def multiply_tiles(
         y += tl.load(bias + lines).to(tl.float32)[None, :]
         if GATED:
             up += tl.load(bias + OUTPUTS + lines).to(tl.float32)[None, :]
-    if limit is not None:
-        y = tl.minimum(y, limit)
-        y *= sigmoid(alpha * y) * (tl.minimum(tl.maximum(up, -limit), limit) + 1)
-    else:
-        y = activated(y, ACTIVATION)
-        if GATED:
-            y *= up
-    if cap is not None:
-        y = tanh(y / cap) * cap
+    y = gate(y, up if GATED else None, limit, alpha, ACTIVATION)
     places = result + own.to(tl.int64)[:, None] * OUTPUTS + outputs[None, :]
     present = real[:, None] & (outputs < OUTPUTS)[None, :]
     if ADD:
@@ -151,19 +107,14 @@ def product(
     rows: Rows = PLAIN,
     gated: bool = False,
     activation: Activation | Clamp | None = None,
-    soft_cap: float | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
     """As `Backend.linear`. With `rows`, the weight and the bias are stacks."""
     count, matrices = len(x) * rows.repeat, len(weight) if weight.dim() == 3 else 1
     outputs, tile_outputs = weight.shape[-2] // (1 + gated), tiles.outputs // (1 + gated)
     result = x.new_empty(count, outputs) if add_to is None else add_to
-    if rows.order is not None:  # however the rows are routed, each matrix has at most one tile that isn't full
-        slots = min(count, count // tiles.rows + matrices)
-    else:
-        slots = triton.cdiv(count, tiles.rows) if rows.chosen is None else count
     assert x.is_contiguous() and result.is_contiguous()
-    multiply_tiles[triton.cdiv(outputs, tile_outputs), slots](
+    multiply_tiles[triton.cdiv(outputs, tile_outputs), rows.tiles(count, tiles.rows)](
         x,
         weight,
         bias,
@@ -172,7 +123,6 @@ def product(
         rows.order,
         rows.spans,
         count,
-        float(soft_cap) if soft_cap else None,
         *(map(float, activation) if isinstance(activation, Clamp) else (None, None)),
         REPEAT=rows.repeat,
         MATRICES=matrices,
@@ -181,7 +131,6 @@ def product(
         GATED=gated,
         ACTIVATION=activation if isinstance(activation, str) else "none",
         ADD=add_to is not None,
-        TILE_MATRICES=triton.next_power_of_2(matrices),
         TILE_ROWS=tiles.rows,
         TILE_OUTPUTS=tile_outputs,
         TILE_INPUTS=tiles.inputs,
@@ -191,10 +140,7 @@ def product(
     return result
 
 
-def invariant_linear(
-    x: Tensor, matrix: CudaMatrix, activation: Activation | None, soft_cap: float | None, add_to: Tensor | None
-) -> Tensor:
-    bias, tiles = matrix.bias if matrix.biased else None, tiles_for(len(x), x.dtype, invariant=True)
-    return product(
-        x, matrix.weight, bias, tiles, gated=matrix.gated, activation=activation, soft_cap=soft_cap, add_to=add_to
-    )
+def invariant_product(x: Tensor, matrix: CudaMatrix, add_to: Tensor | None) -> Tensor:
+    """With a gate's outputs first."""
+    tiles = tiles_for(len(x), x.dtype, invariant=True)
+    return product(x, matrix.weight, matrix.bias if matrix.biased else None, tiles, add_to=add_to)

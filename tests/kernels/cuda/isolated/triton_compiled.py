@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from kvferry.kernels.conformance import Case, Trial
 from kvferry.kernels.cuda.attention.triton import TritonAttention
 from kvferry.kernels.operands import FP8, AttentionLayer, Clamp, DeltaLayer, Draw, Norm, Routing, StateShape
-from support.gpu import FASTEST, INVARIANT, RELEASED, simulated
+from support.gpu import FASTEST, INVARIANT, RELEASED, TRITON, simulated
 
 SMALLEST_SHARED_MEMORY = 99 << 10  # for one block, at capabilities 8.6, 8.9 and 12.0
 GEMMA_27B = Case(32, 16, 128)
@@ -57,8 +57,10 @@ def lean(compiled, folder):
 
 
 def opened(options):
-    backend = simulated(TritonAttention, options)
-    backend.streams.capability = divmod(triton.runtime.driver.active.get_current_device(), 10)
+    capability = divmod(triton.runtime.driver.active.get_current_device(), 10)
+    unfit = {option.name for option in TRITON.options if capability < option.oldest}
+    backend = simulated(TritonAttention, set(options) - unfit)
+    backend.streams.capability, backend.streams.multiprocessors = capability, 132
     return backend
 
 

@@ -14,6 +14,9 @@ from kvferry.kernels.cuda.attention.triton import Call
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.devices import Placement
 from kvferry.kernels.operands import FP8, AttentionLayer, Draw, Routing
+from kvferry.kernels.packed import dequantize
+from kvferry.kernels.packed_checks import packed_shape, random_rows
+from kvferry.kernels.packing import SAMPLES, Packing
 from kvferry.kernels.portable import recoded
 from kvferry.kernels.registry import Candidate
 from support import plugins
@@ -24,6 +27,8 @@ WINDOWED_AND_CAPPED = ((True, True),)
 # Every launch takes milliseconds here, so these have one head of each kind that takes a program.
 SMALL = Case(3, 1, 16, dtype=torch.float16, masks=((False, False), (True, True)), state=(1, 3, 12, 20, 4))
 HYBRID = replace(SMALL, features=("experts", "delta_net", "multiply"), state=(1, 1, 8, 8, 4))
+PACKINGS = SAMPLES | {"groups of 48": Packing("uint4", 48, zeros=True), "fp8 in 16s": Packing("e4m3", 16)}
+WIDENING = tuple(name for name in FASTEST if name != "fp8_products")
 
 
 def trial(case, options=RELEASED):
@@ -106,6 +111,46 @@ def test_every_fp8_number_and_tie_is_stored_as_torch_does_and_read_back(capabili
     blocks = batch.tables[1, :4, 0].tolist()
     assert torch.equal(*(store.export_blocks(blocks).view(torch.uint8) for store in (ours, theirs)))
     assert torch.equal(result[:4], recoded(recoded(heads[:4], FP8), torch.float32)) and result[4].isnan().all()
+
+
+def packed(name, use, dtype=torch.float16, options=FASTEST):
+    return trial(replace(SMALL, dtype=dtype, packings=((use, PACKINGS[name]),)), options)
+
+
+@pytest.mark.parametrize("name", PACKINGS)
+def test_every_code_of_a_packing_gives_its_weight(name):
+    """A row that is 1 at one input reads a column of weights."""
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        each = packed(name, "linear", dtype, WIDENING)
+        shape = packed_shape(each, PACKINGS[name]._replace(ordered=False), 24, 152)
+        matrix, rows = each.backend.new_packed_matrix(shape), random_rows(each, shape.packing, 24, 152)
+        matrix.fill_packed(0, rows)
+        weights, columns = dequantize(rows, shape.packing), slice(None, None, 10 if dtype == torch.float32 else 1)
+        result = each.backend.linear(torch.eye(152, dtype=dtype)[columns].contiguous(), matrix)
+        torch.testing.assert_close(result.T.float(), weights[:, columns], rtol=torch.finfo(dtype).eps, atol=6e-8)
+        assert torch.equal(matrix.weight, weights.to(dtype))
+
+
+@pytest.mark.parametrize(
+    ("check", "name"),
+    [
+        *(("packed_linear", name) for name in ("fp8_blocks", "gptq_ordered")),
+        ("packed_tiles", "fp8"),
+        *(("packed_experts", name) for name in ("fp8", "gptq_ordered")),
+        ("packed_routes", "int4"),
+        ("packed_embed", "nvfp4"),
+    ],
+)
+def test_packed_weights(check, name):
+    use = {"tiles": "linear", "routes": "experts"}.get(kind := check.removeprefix("packed_"), kind)
+    each = packed(name, use)
+    assert each.backend.keeps_packed(PACKINGS[name], torch.float16, use)
+    CHECKS[check](each)
+
+
+@pytest.mark.parametrize("check", ["lora", "wide_lora"])
+def test_lora(check):
+    CHECKS[check](trial(SMALL, FASTEST))
 
 
 def test_graphs_replay_mixed_and_speculative_steps_of_a_hybrid(monkeypatch):
