@@ -14,7 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gpu_check.families import FAMILIES
+from gpu_check.formats import FORMATS
 from gpu_check.shapes import SHAPES
+from gpu_check.variants import VARIANTS
 from kvferry.kernels import registry
 from kvferry.kernels.cuda.gpus import describe_gpu, gpu_problem
 from kvferry.kernels.host import usable_cores
@@ -24,7 +26,7 @@ from kvferry.kernels.selftest.process import ending
 # When other parts follow them, the checks have until here.
 CHECK_SECONDS, ALL_SECONDS = 360, 570
 JOB_MEMORY = 5 << 30  # of the GPU, for a job and its self-test
-PARTS = ("correctness", "rates", "workloads", "profiles")
+PARTS = ("correctness", "rates", "formats", "variants", "workloads", "profiles")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -33,7 +35,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--part", action="append", choices=PARTS, help="run this part; by default the first two run")
     add("--backend", action="append", metavar="NAME", help="only this one; it is also the one measured")
     add("--family", action="append", choices=FAMILIES, help="check only this tiny model")
-    add("--shape", action="append", choices=SHAPES, help="run the workloads and profiles only on this")
+    add("--format", action="append", choices=FORMATS, help="check only this format")
+    add("--shape", action="append", choices=SHAPES, help="run the workloads, variants and profiles only on this")
     add("--batch-invariant", action="store_true", help="also run the workloads with batch_invariant")
     add("--tune", nargs="*", metavar="MODEL", help="fill this card's table of attention tiles, for these models' heads")
     add("--rehearse", action="store_true", help="run on the CPU at a tiny size, to test this script")
@@ -65,14 +68,20 @@ def main() -> int:
     parts = set(args.part or (PARTS[:2] if args.tune is None else ()))
     shapes, measured, end = args.shape or list(SHAPES), args.backend[0] if args.backend else "auto", start + ALL_SECONDS
     passed = [_job(end, "tune", device, model) for model in ([] if args.tune is None else args.tune or shapes)]
+    jobs = []
     if "correctness" in parts:
-        deadline = start + CHECK_SECONDS if len(parts) > 1 else end
-        jobs = [(name, family) for name in names for family in args.family or FAMILIES]
-        # Side by side, since most of their time goes to compilers.
-        with ThreadPoolExecutor(max(1, min(usable_cores(), gpu.memory // JOB_MEMORY if gpu else 2))) as pool:
-            passed += pool.map(lambda job: _job(deadline, "checks", device, *job), jobs)
+        jobs += [("checks", device, name, family) for name in names for family in args.family or FAMILIES]
+    if "formats" in parts:  # their kernels are the same under every attention library
+        chosen = names if args.backend else [name for name in names if name == ("triton" if gpu else "reference")]
+        jobs += [("formats", device, name, kind) for name in chosen for kind in args.format or FORMATS]
+    deadline = start + CHECK_SECONDS if parts - {"correctness", "formats"} else end
+    # Side by side, since most of their time goes to compilers.
+    with ThreadPoolExecutor(max(1, min(usable_cores(), gpu.memory // JOB_MEMORY if gpu else 2))) as pool:
+        passed += pool.map(lambda job: _job(deadline, *job), jobs)
     if "rates" in parts:
         passed += [_job(end, "speed", device, engine) for engine in (measured, "transformers")]
+    if "variants" in parts:
+        passed += [_time_variants(end, device, shape) for shape in args.shape or shapes[:1]]
     if "workloads" in parts:
         engines = [measured, *(["batch_invariant"] if args.batch_invariant else [])]
         if gpu and registry.installed("vllm"):
@@ -87,13 +96,27 @@ def main() -> int:
     return int(not good)
 
 
-def _race(deadline: float, device: str, engines: list[str], shape: str) -> bool:
-    """Prints each engine's output tokens a second, and the first one's ratio to each of the others."""
-    rates: dict[str, dict[str, float]] = {}
+def _rates(deadline: float, device: str, engines: list[str], shape: str) -> dict[str, dict[str, float]]:
+    """Output tokens a second, by engine and workload. An engine that fails is left out."""
+    rates = {}
     with tempfile.NamedTemporaryFile() as results:
         for engine in engines:
             if _job(deadline, "race", device, engine, shape, results.name):
                 rates[engine] = json.loads(Path(results.name).read_text())
+    return rates
+
+
+def _time_variants(deadline: float, device: str, shape: str) -> bool:
+    rates = _rates(deadline, device, list(VARIANTS), shape)
+    for name, plain in rates.get("bfloat16", {}).items():
+        beside = "".join(f", {variant} {own[name] / plain:.2f}x" for variant, own in list(rates.items())[1:])
+        print(f"variant  {shape}, {name}: bfloat16 {plain:.1f} tokens/s{beside}")
+    return len(rates) == len(VARIANTS)
+
+
+def _race(deadline: float, device: str, engines: list[str], shape: str) -> bool:
+    """Prints each engine's output tokens a second, and the first one's ratio to each of the others."""
+    rates = _rates(deadline, device, engines, shape)
     if ours := rates.get(engines[0]):
         others = {engine: own for engine, own in rates.items() if own is not ours}
         for name, rate in ours.items():

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,11 @@ import torch
 from torch.profiler import ProfilerActivity
 
 from gpu_check.shapes import CONTEXT, save_config
+from gpu_check.variants import VARIANTS, save_adapters
 from kvferry.deployments.bench.workloads import GPU_WORKLOADS, WORKLOADS, Completion, Workload, each_output, measure
 
 CHOSEN = [*(WORKLOADS[name] for name in ("single", "batch8", "batch32")), *GPU_WORKLOADS.values()]
+FOR_VARIANTS = [each for each in CHOSEN if each.name in ("single", "batch8", "batch32", "long", "mixed")]
 VLLM_VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}  # keep it off the network
 PROMPT_IDS = 500  # that every shape has
 PROFILED_TOKENS, LISTED_KERNELS = 24, 6
@@ -26,10 +29,13 @@ class Racer:
     """Both libraries have the same `LLM` and `SamplingParams`."""
 
     def __init__(self, device: str, engine: str, folder: str) -> None:
-        """`engine` is vllm, one of kvferry's back ends, or batch_invariant."""
+        """`engine` is vllm, one of kvferry's back ends, batch_invariant, or one of the `VARIANTS`."""
         settings: dict[str, Any] = {"skip_tokenizer_init": True, "load_format": "dummy", "max_model_len": CONTEXT}
         if engine == "vllm":
             os.environ.update(VLLM_VARIABLES | os.environ)
+        elif engine in VARIANTS:  # all on the same attention kernel
+            backend = "triton" if device == "cuda" else "reference"
+            settings |= VARIANTS[engine] | {"device": device, "attention_backend": backend}
         else:
             settings |= {"batch_invariant": True} if engine == "batch_invariant" else {"attention_backend": engine}
             settings |= {"device": device}
@@ -39,12 +45,15 @@ class Racer:
             settings |= {"block_size": 256}
         self._library = importlib.import_module("vllm" if engine == "vllm" else "kvferry.engine")
         self._llm = self._library.LLM(model=folder, **settings)
+        self._adapters = save_adapters(folder) if engine == "lora" else []
 
     def generate(self, prompts: list[list[int]], output_tokens: int | list[int], **sampling: Any) -> list[Completion]:
         settings = {"temperature": 0, "ignore_eos": True} | sampling
         counts = each_output(output_tokens, len(prompts))
         params = [self._library.SamplingParams(**settings, max_tokens=count) for count in counts]
-        outputs = self._llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        given = [{"prompt_token_ids": prompt} for prompt in prompts]
+        adapters = list(islice(cycle(self._adapters), len(prompts))) if self._adapters else None
+        outputs = self._llm.generate(given, params, use_tqdm=False, lora_request=adapters)
         return [Completion(len(output.outputs[0].token_ids), 0, 0) for output in outputs]
 
     def rates(self, workloads: list[Workload]) -> dict[str, float]:
@@ -80,7 +89,7 @@ def _cut(workload: Workload, prompt_tokens: int, output_tokens: int) -> Workload
 
 def main(device: str, engine: str, shape: str, results: str | None = None) -> None:
     """Writes the rates to `results`, or without it prints the profiles."""
-    workloads = CHOSEN
+    workloads = FOR_VARIANTS if engine in VARIANTS else CHOSEN
     if device == "cpu":
         workloads = [replace(_cut(each, 8, 2), requests=2) for each in (CHOSEN[0], *CHOSEN[-2:])]
     with tempfile.TemporaryDirectory() as folder:

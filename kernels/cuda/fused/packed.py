@@ -11,6 +11,7 @@ from kvferry.kernels.cuda.fused.rows import PLAIN, Rows
 from kvferry.kernels.cuda.packed import TILE_COLUMNS, CudaPackedMatrix
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.operands import FP8
+from kvferry.kernels.packing import Packing
 
 # All the 16-bit ones use the same tensor-core instruction, and so give the same bits.
 FEW_ROWS = Tiles(16, 64, TILE_COLUMNS, 4, 4)
@@ -46,7 +47,6 @@ def product(
     # Too few programs would leave the card idle, so they split the columns, which changes the order of the sums.
     wanted = streams.multiprocessors * RESIDENT.get(tiles, 1)
     parts = 1 if invariant else max(1, min(MOST_PARTS, matrix.tiles // LEAST_SHARE, wanted // (grid[0] * grid[1])))
-    exact = packing.element == "e2m1" and packing.scale in ("e8m0", "e4m3")
     sums = result if parts == 1 else result.new_empty(parts, count, outputs, dtype=torch.float32)
     kernels.multiply_packed[*grid, parts](
         *(x, x_scales, matrix.codes.view(FP8 if matrix.fp8_product else torch.uint16)),
@@ -60,7 +60,7 @@ def product(
         SCALE=packing.scale,
         GROUP=packing.group,
         GROUPS=packing.groups(matrix.columns),
-        IN_WEIGHTS=exact and (tiles != FEW_ROWS or invariant),  # a few rows have fewer sums than weights
+        IN_WEIGHTS=_is_exact(packing) and (tiles != FEW_ROWS or invariant),  # few rows have few sums to scale
         LANES=matrix.lanes,
         SPAN=matrix.span,
         STEP=matrix.step,
@@ -82,11 +82,18 @@ def _tiles_for(rows: float, matrix: CudaPackedMatrix, dtype: torch.dtype, capabi
     """For this many rows to a matrix."""
     if dtype == torch.float32:
         return FLOAT32
-    if rows <= SOME_ROWS.rows:
-        return FEW_ROWS if rows <= FEW_ROWS.rows else SOME_ROWS
-    # Scales for groups need a second sum in the registers.
+    if rows <= FEW_ROWS.rows:
+        return FEW_ROWS
+    # Each group of a tile needs a sum of its own in the registers, unless its scale goes into the weights.
+    if rows <= SOME_ROWS.rows or (matrix.step < TILE_COLUMNS and not _is_exact(matrix.packing)):
+        return SOME_ROWS
     widest = capability[0] == HOPPER and matrix.fp8_product and not matrix.packing.group
     return HOPPER_FP8 if widest and rows >= 4 * HOPPER_FP8.rows else MANY_ROWS
+
+
+def _is_exact(packing: Packing) -> bool:
+    """Whether 16 bits hold a code times its scale."""
+    return packing.element == "e2m1" and packing.scale in ("e8m0", "e4m3")
 
 
 def _gathered(x: Tensor, order: Tensor, rows: Rows) -> Tensor:

@@ -11,12 +11,14 @@ from kvferry.engine import SamplingParams
 from kvferry.engine.plan import SamplingMetadata
 from kvferry.engine.sampling.sampler import Sampler
 from kvferry.kernels import conformance
+from kvferry.kernels.adapters import AdapterShape, LowRank
 from kvferry.kernels.conformance import ALL_CHECKS, BLOCKS, Case, Trial, WrongNumbers
 from kvferry.kernels.contract import Placement
 from kvferry.kernels.cuda import fused, speedups
 from kvferry.kernels.cuda.graphs import buckets, mixed_buckets
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.operands import Bounds, Draw
+from kvferry.kernels.packing import SAMPLES
 from kvferry.kernels.reference import backend as reference
 from kvferry.kernels.reference.backend import ReferenceAttention
 from kvferry.kernels.registry import BUILT_IN, FEATURES, Needs
@@ -36,7 +38,7 @@ def test_the_plain_operations_have_every_feature(check):
     CHECKS[check](Trial(simulated(lambda _: ReferenceAttention(), options=()), SMALL))
 
 
-@pytest.mark.parametrize("feature", ["experts", "delta_net"])
+@pytest.mark.parametrize("feature", ["experts", "delta_net", "lora"])
 def test_no_graph_holds_an_operation_that_reads_the_batch_on_the_host(caplog, feature):
     backend = simulated(strict=False)
     conformance.check_capture(Trial(backend, replace(SMALL, features=(feature,))))
@@ -78,7 +80,7 @@ def test_mixed_buckets_reach_the_token_budget(rows, expected):
         ("embed", "* inside[:, None]", ""),
         ("embed", "* scale", ""),
         ("embed", ")) + offset", "))"),
-        ("compile", "ids * inside", "ids * 0"),
+        ("compile", "weight[ids * inside]", "weight[ids * 0]"),
         ("linear", "torch.tanh(y / soft_cap)", "torch.tanh(y)"),
         ("activations", "y * parts[:, outputs:]", "y + parts[:, outputs:]"),
         ("activations", ', approximate="tanh"', ""),
@@ -157,6 +159,8 @@ def test_a_failed_capture_falls_back_to_plain_steps_with_one_line(monkeypatch, c
     [
         *(("fused", check) for check in ("norm", "activations", "rotate_and_cache", "draw", "multiply")),
         ("fused_experts", "experts"),
+        ("fused_lora", "lora"),
+        ("fused_packed", "packed_linear"),
         ("fused_residual", "residual"),
         ("fused_top_p", "draw"),
     ],
@@ -167,11 +171,12 @@ def test_a_fused_kernel_that_fails_is_replaced_with_one_line(monkeypatch, caplog
             raise RuntimeError("ptxas failed")
 
     monkeypatch.setattr("kvferry.kernels.cuda.backend.kernels", Broken)
-    CHECKS[check](Trial(simulated(options=(option,), strict=False), SMALL))
+    case = replace(SMALL, packings=(("linear", SAMPLES["gptq_ordered"]),))
+    CHECKS[check](Trial(simulated(options=(option,), strict=False), case))
     (line,) = caplog.messages
     assert f"'{option}' has failed" in line and "ptxas" in line
     with pytest.raises(RuntimeError, match="ptxas"):  # the plain way would give other bits
-        CHECKS[check](Trial(simulated(options=(option, "batch_invariant"), strict=False), SMALL))
+        CHECKS[check](Trial(simulated(options=(option, "batch_invariant"), strict=False), case))
 
 
 def test_a_triton_that_cannot_be_imported_leaves_the_plain_operations(monkeypatch, caplog):
@@ -191,6 +196,27 @@ def test_a_step_keeps_its_tensors_on_the_device_and_reads_none_back():
     assert backend.queue_draws(hidden, [Draw(0), Draw(3, 0.7, 2**64 - 1, 0.0, 0.5)]).is_meta
     with pytest.raises(NotImplementedError):
         backend.draw(hidden, [Draw(0)])
+
+
+def test_a_slot_is_refilled_in_stream_order_and_nothing_is_read_back(monkeypatch):
+    backend = simulated(options=(), streams=lambda: Streams(torch.device("meta")))
+    adapters = backend.new_adapters(backend.new_matrix(8, 4, torch.float16), AdapterShape(2, 4, (5, 3), 4))
+    copy, blocking = torch.Tensor.copy_, []
+
+    def watched(target, source):
+        blocking.append(target.device != source.device)
+        return copy(target, source)
+
+    monkeypatch.setattr(torch.Tensor, "copy_", watched)
+    adapters.fill(1, [None, LowRank(torch.ones(2, 4), torch.ones(3, 2), 0.5)])
+    assert blocking and not any(blocking)
+
+
+def test_weights_are_widened_as_they_load_where_no_kernel_keeps_them_packed():
+    backend = simulated(options=("fused_packed",))
+    kept = [backend.keeps_packed(SAMPLES["awq"], torch.float16, use) for use in ("linear", "embed", "experts")]
+    assert kept == [True, True, False]
+    assert not simulated().keeps_packed(SAMPLES["awq"], torch.float16, "linear")
 
 
 def test_the_devices_way_of_masking_tokens_conforms(monkeypatch):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpu_check import __main__ as command
-from gpu_check import checks, race
+from gpu_check import checks, formats, race, variants
 from kvferry.engine import LLM
 from kvferry.kernels import registry, selection
 from support import plugins
@@ -73,6 +73,33 @@ def test_the_workloads_are_timed_and_profiled(tmp_path, monkeypatch, capsys):
     said = capsys.readouterr().out
     assert re.search(r"llama8b, mixed: [\d.]+ tokens/s, [\d.]+ of batch_invariant's", said), said
     assert "geometric mean" in said and re.search(r"penalty: \d+ ms, the device busy for \d+%", said), said
+
+
+def test_fp8_4_bits_and_lora_are_timed_beside_bfloat16(monkeypatch, capsys):
+    monkeypatch.setattr(selection, "failure_of", lambda test, retry=False: None)
+    monkeypatch.setattr(command, "_job", lambda _deadline, _module, *given: race.main(*given) or True)
+    monkeypatch.setattr(variants, "ADAPTERS", 2)
+    monkeypatch.setattr(sys, "argv", ["gpu-check", "--rehearse", "--part=variants"])
+    assert command.main() == 0
+    line = r"single: bfloat16 [\d.]+ tokens/s, fp8 [\d.]+x, int4 [\d.]+x, fp8_kv [\d.]+x, lora [\d.]+x"
+    assert re.search(line, capsys.readouterr().out)
+
+
+def test_each_format_is_checked_with_the_speed_ups_that_serve_it(monkeypatch):
+    tests = []
+    monkeypatch.setattr(formats, "describe_gpu", lambda _: registry.Gpu("H100", (9, 0), 80 << 30))
+    monkeypatch.setattr(formats, "first_failure", tests.append)
+    monkeypatch.setattr(command, "describe_gpu", formats.describe_gpu)
+    monkeypatch.setattr(command, "_job", lambda _deadline, _module, *given: formats.main(*given) or True)
+    monkeypatch.setattr(registry, "installed", lambda package: package == "triton")
+    monkeypatch.setattr(sys, "argv", ["gpu-check", "--part=formats", "--format=fp8_blocks"])
+    assert command.main() == 0
+    assert ["batch_invariant" in test.options for test in tests] == [False, True]
+    assert {"fp8_products", "fused_packed_experts", "fused_lora", "mixed_graphs"} < set(tests[0].options)
+    assert {"packed_linear", "packed_experts", "lora", "capture"} < set(tests[0].checks)
+    monkeypatch.setattr(formats, "first_failure", lambda _: "decode hung")
+    with pytest.raises(SystemExit, match="decode hung"):
+        formats.main("cuda", "triton", "fp8_kv")
 
 
 def test_without_a_gpu_it_says_so():

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from kvferry.kernels import registry, selection
+from kvferry.kernels.packing import SAMPLES
 from kvferry.kernels.registry import Gpu, Needs
 from kvferry.kernels.selection import NoBackend, choose
 
@@ -122,7 +123,25 @@ def test_one_child_tests_all_the_speed_ups_that_a_model_uses(machine, monkeypatc
     candidate, options = choose("cuda", "auto", HYBRID, H100)
     assert set(options) == OURS | {"fused_experts", "fused_delta_net"}
     assert [test.options for test in tests] == [(), options]
-    assert set(tests[1].checks) == {check for each in candidate.options[:-1] for check in each.checks}
+    assert set(tests[1].checks) == {
+        check for each in candidate.options if each.name in options for check in each.checks
+    }
+
+
+@pytest.mark.parametrize(
+    ("card", "packing", "failing", "more"),
+    [
+        (H100, "fp8", [], {"fused_packed", "fp8_products"}),
+        (H100, "fp8", ["fp8_products"], {"fused_packed"}),
+        (H100, "fp8", ["fused_packed"], set()),
+        (A100, "fp8", [], {"fused_packed"}),
+        (H100, "awq", [], {"fused_packed"}),
+    ],
+)
+def test_packed_weights_get_the_best_product_that_the_card_has(machine, card, packing, failing, more):
+    machine(["triton"], failing)
+    needs = replace(SOLAR, packings=(("linear", SAMPLES[packing]),))
+    assert set(choose("cuda", "auto", needs, card).options) == OURS | more
 
 
 def test_graphs_are_off_with_the_plain_experts_or_delta_net(machine, caplog):

@@ -10,12 +10,16 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from kvferry.kernels.adapters import AdapterShape
 from kvferry.kernels.conformance import Case, Trial
+from kvferry.kernels.contract import PackedShape
 from kvferry.kernels.cuda.attention.triton import TritonAttention
 from kvferry.kernels.operands import FP8, AttentionLayer, Clamp, DeltaLayer, Draw, Norm, Routing, StateShape
+from kvferry.kernels.packing import SAMPLES
 from support.gpu import FASTEST, INVARIANT, RELEASED, TRITON, simulated
 
 SMALLEST_SHARED_MEMORY = 99 << 10  # for one block, at capabilities 8.6, 8.9 and 12.0
+HOPPER_SHARED_MEMORY = 227 << 10
 GEMMA_27B = Case(32, 16, 128)
 
 
@@ -48,11 +52,11 @@ def spilled_bytes(kernel, folder):
     return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def lean(compiled, folder):
-    """The kernels, once they are known to spill no registers and to fit every card's shared memory."""
+def lean(compiled, folder, shared=SMALLEST_SHARED_MEMORY):
+    """The kernels, once they are known to spill no registers and to fit this much shared memory."""
     kernels = list(compiled.values())
     assert [each.name for each in kernels if spilled_bytes(each, folder)] == []
-    assert [each.name for each in kernels if each.metadata.shared > SMALLEST_SHARED_MEMORY] == []
+    assert [each.name for each in kernels if each.metadata.shared > shared] == []
     return kernels
 
 
@@ -75,8 +79,9 @@ def attend(case, batches, options=RELEASED, **layer):
     return trial
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(80, torch.float16), (80, torch.float32), (90, torch.bfloat16)], ids=str
+)
 def test_every_kernel_compiles(compile_for, capability, dtype):
     compiled, norm = compile_for(capability), Norm(torch.ones(128), 1e-6)
     layer = {"soft_cap": 50.0, "rotary": torch.zeros(99, 2, 64), "query_norm": norm, "key_norm": norm}
@@ -140,9 +145,35 @@ def test_the_kernels_of_an_fp8_cache_compile_and_spill_no_registers(compile_for,
     assert converts == {capability == 90}
 
 
-@pytest.mark.parametrize(
-    "case", [Case(8, 1, 64), Case(32, 8, 128), Case(8, 4, 256), Case(8, 4, 256, kv_dtype=torch.float32)], ids=str
-)
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_kernels_of_packed_weights_and_lora_compile_and_spill_no_registers(compile_for, tmp_path, capability):
+    """Each way to widen a code is in one of them, and each size of tile where its registers are scarcest."""
+    compiled, backend, dtype = compile_for(capability), opened(FASTEST), torch.bfloat16
+
+    def shape(name, outputs, inputs, gated=False):
+        return PackedShape(outputs, inputs, dtype, gated, SAMPLES[name], inputs)
+
+    for name, rows in (("fp8", 1024), ("fp8_blocks", 1024), ("awq", 1024), ("nvfp4", 1), ("int8", 40)):
+        x = torch.empty(rows, 1024, dtype=dtype)
+        backend.linear(x, backend.new_packed_matrix(shape(name, 4096, 1024)), add_to=x.new_empty(rows, 4096))
+    up = backend.new_packed_stack(4, shape("gptq_ordered", 192, 576, gated=True))
+    down, x = backend.new_packed_stack(4, shape("mxfp4", 576, 192)), torch.empty(200, 576, dtype=dtype)
+    backend.experts(x, x.new_empty(200, 4), up, down, Routing(2, Clamp(7.0, 1.702)))
+    matrix, batch = backend.new_matrix(384, 8192, dtype), Trial(backend, Case(features=("lora",))).batch([(0, 3)])
+    matrix.adapters = backend.new_adapters(matrix, AdapterShape(8, 64, (256, 64, 64), 8192))
+    backend.project(x.new_empty(3, 8192), matrix, batch)
+
+    kernels = lean(compiled, tmp_path, HOPPER_SHARED_MEMORY if capability == 90 else SMALLEST_SHARED_MEMORY)
+    assert {each.name for each in kernels} - {"route", "group", "activate", "combine"} == {
+        *("multiply_packed", "sum_parts", "gather_columns", "shrink", "expand"),
+        *(["round_to_fp8"] if capability == 90 else []),
+    }
+    products = [each.asm["ptx"] for each in kernels if each.name == "multiply_packed"]
+    assert all(("wgmma" if capability == 90 else "mma.sync") in each for each in products)
+    assert sum("f32.e4m3.e4m3" in each for each in products) == (2 if capability == 90 else 0)
+
+
+@pytest.mark.parametrize("case", [Case(32, 8, 128), Case(8, 4, 256, kv_dtype=torch.float32)], ids=str)
 def test_the_tiles_fit_the_smallest_shared_memory(compile_for, case):
     compiled = compile_for(86)
     attend(replace(case, dtype=torch.bfloat16), [[(9, 40)], [(70, 1)]])

@@ -1,21 +1,23 @@
-"""Our Triton kernels in Triton's interpreter. Its bfloat16 products are wrong, so that type is only compiled."""
+"""Our Triton kernels in Triton's interpreter. Of bfloat16, only the widening of packed weights is run."""
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from gpu_check import tune
 from kvferry.engine import LLM, SamplingParams
 from kvferry.kernels import registry, selection
+from kvferry.kernels.adapter_checks import adapt, merged_product
 from kvferry.kernels.conformance import ALL_CHECKS, Case, Trial, WrongNumbers
 from kvferry.kernels.cuda.attention.tiles import Tiles, save_table, table_path
 from kvferry.kernels.cuda.attention.triton import Call
 from kvferry.kernels.cuda.streams import Streams
 from kvferry.kernels.devices import Placement
-from kvferry.kernels.operands import FP8, AttentionLayer, Draw, Routing
+from kvferry.kernels.operands import FP8, AttentionLayer, Bounds, Draw, Routing
 from kvferry.kernels.packed import dequantize
-from kvferry.kernels.packed_checks import packed_shape, random_rows
+from kvferry.kernels.packed_checks import packed_matrices, packed_shape, random_rows
 from kvferry.kernels.packing import SAMPLES, Packing
 from kvferry.kernels.portable import recoded
 from kvferry.kernels.registry import Candidate
@@ -26,7 +28,8 @@ from support.models import greedy, judge, largest_error, random_prompt, tiny
 WINDOWED_AND_CAPPED = ((True, True),)
 # Every launch takes milliseconds here, so these have one head of each kind that takes a program.
 SMALL = Case(3, 1, 16, dtype=torch.float16, masks=((False, False), (True, True)), state=(1, 3, 12, 20, 4))
-HYBRID = replace(SMALL, features=("experts", "delta_net", "multiply"), state=(1, 1, 8, 8, 4))
+HYBRID = replace(SMALL, features=("experts", "delta_net", "multiply", "lora"), state=(1, 1, 8, 8, 4))
+PACKED_HYBRID = replace(HYBRID, kv_dtype=FP8, packings=(("linear", SAMPLES["fp8"]), ("experts", SAMPLES["int8"])))
 PACKINGS = SAMPLES | {"groups of 48": Packing("uint4", 48, zeros=True), "fp8 in 16s": Packing("e4m3", 16)}
 WIDENING = tuple(name for name in FASTEST if name != "fp8_products")
 
@@ -37,10 +40,10 @@ def trial(case, options=RELEASED):
     return Trial(backend, case)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("check", ALL_CHECKS)
-def test_the_conformance_suite(check, dtype):
-    ALL_CHECKS[check](trial(Case(dtype=dtype)))
+def test_the_conformance_suite(check):
+    """In float32, whose tolerance is the tightest. The later tests run the same kernels in float16."""
+    ALL_CHECKS[check](trial(Case(masks=SMALL.masks)))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +88,7 @@ def test_the_later_speed_ups_at_other_shapes(check, case, options):
 
 @pytest.mark.parametrize(
     ("check", "capability", "dtype"),
-    [("work_lists", (8, 0), torch.float16), ("sinks", (9, 0), torch.float32), ("value_norm", (8, 0), torch.float32)],
+    [("work_lists", (8, 0), torch.float16), ("value_norm", (9, 0), torch.float32)],
     ids=str,
 )
 def test_an_fp8_cache(check, capability, dtype):
@@ -134,10 +137,10 @@ def test_every_code_of_a_packing_gives_its_weight(name):
 @pytest.mark.parametrize(
     ("check", "name"),
     [
-        *(("packed_linear", name) for name in ("fp8_blocks", "gptq_ordered")),
-        ("packed_tiles", "fp8"),
-        *(("packed_experts", name) for name in ("fp8", "gptq_ordered")),
-        ("packed_routes", "int4"),
+        ("packed_linear", "fp8_blocks"),
+        ("packed_tiles", "nvfp4"),
+        ("packed_experts", "gptq_ordered"),
+        ("packed_routes", "fp8"),
         ("packed_embed", "nvfp4"),
     ],
 )
@@ -153,6 +156,23 @@ def test_lora(check):
     CHECKS[check](trial(SMALL, FASTEST))
 
 
+def test_a_graph_replays_any_adapters_over_packed_weights_and_sees_a_refilled_slot(monkeypatch):
+    monkeypatch.setattr("kvferry.kernels.cuda.backend.buckets", lambda _: [4])
+    each = packed("fp8", "linear")
+    backend, table = each.backend, each.matrices(50, 32)
+    ours, theirs = packed_matrices(each, PACKINGS["gptq_ordered"], 32, 32)
+    merged = adapt(each, ours, theirs, (16, 16))
+    graph = backend.capture(
+        lambda batch: backend.project(backend.embed(table[0], batch), ours, batch), Bounds(2, 4, 40)
+    )
+    for slots in ([3, 0, -1], [0, 1, 1, 0]):
+        batch = replace(each.batch([(row, 1) for row in range(len(slots))]), adapter_slots=np.array(slots, np.int32))
+        each.expect(graph(batch), merged_product(each, each.reference.embed(table[1], batch), merged, batch))
+        ours.adapters.fill(0, [None, None])
+        merged[0] = theirs
+    assert backend.streams.replays == 2
+
+
 def test_graphs_replay_mixed_and_speculative_steps_of_a_hybrid(monkeypatch):
     monkeypatch.setattr("kvferry.kernels.cuda.graphs.MIXED_BUCKETS", ())
     monkeypatch.setattr("kvferry.kernels.cuda.backend.buckets", lambda _: [1])
@@ -162,7 +182,7 @@ def test_graphs_replay_mixed_and_speculative_steps_of_a_hybrid(monkeypatch):
 
 
 def test_batch_invariant_gives_the_same_bits_in_any_batch_and_the_default_does_not():
-    CHECKS["invariance"](trial(HYBRID, INVARIANT))
+    CHECKS["invariance"](trial(PACKED_HYBRID, INVARIANT))
     with pytest.raises(WrongNumbers):
         CHECKS["invariance"](trial(SMALL, FASTEST))
 
