@@ -36,6 +36,7 @@ STATE_OPERATIONS = ("state_copy", "state_swap")  # the cache operations of a mod
 HALVES = ("float16", "bfloat16")
 FP8_NAME = "float8_e4m3fn"
 FIRST_WITH_BFLOAT16 = (8, 0)
+FIRST_WITH_FP8 = (8, 9)
 XLA_CPU = "xla-cpu"  # the Neuron back end on XLA's CPU device
 OPENVINO_BLOCK = 32  # tokens
 PIP_INSTALL = "pip install -c constraints.txt"  # without the pins, pip may take a torch and Triton that we never tested
@@ -96,6 +97,8 @@ class Option:
     requires: tuple[str, ...] = ()  # earlier options. Those that the model has no use for don't count.
 
     def serves(self, needs: Needs) -> bool:
+        if self == FP8_PRODUCTS:
+            return needs.dtype in HALVES and any(packing.fp8_inputs for _, packing in needs.packings)
         return needs.batch_invariant if self == INVARIANT else self.feature in (None, *needs.uses)
 
 
@@ -180,16 +183,33 @@ FUSED_EXPERTS = replace(FUSED, name="fused_experts", checks=("experts", f"{_CUDA
 FUSED_DELTA_NET = replace(FUSED, name="fused_delta_net", checks=("delta_net",), feature="delta_net")
 FUSED_RESIDUAL = replace(FUSED, name="fused_residual", checks=(f"{_CUDA_CHECK}residual",))
 FUSED_TOP_P = replace(FUSED, name="fused_top_p", checks=("draw", f"{_CUDA_CHECK}top_p"))
-_FUSIONS = (FUSED, FUSED_EXPERTS, FUSED_DELTA_NET, FUSED_RESIDUAL, FUSED_TOP_P)
+FUSED_LORA = replace(FUSED, name="fused_lora", checks=(f"{_CUDA_CHECK}wide_lora",), feature="lora")
+FUSED_PACKED = replace(FUSED, name="fused_packed", checks=(f"{_CUDA_CHECK}packed_tiles",), feature="packed_linear")
+FUSED_PACKED_EXPERTS = replace(
+    FUSED,
+    name="fused_packed_experts",
+    checks=(f"{_CUDA_CHECK}packed_routes",),
+    feature="packed_experts",
+    requires=(FUSED_EXPERTS.name,),
+)
+FP8_PRODUCTS = Option(
+    "fp8_products",
+    (*FUSED_PACKED.checks, *FUSED_PACKED_EXPERTS.checks),
+    ("triton",),
+    FIRST_WITH_FP8,
+    requires=(FUSED_PACKED.name, FUSED_PACKED_EXPERTS.name),
+)
+_IN_LAYERS = (FUSED, FUSED_EXPERTS, FUSED_DELTA_NET, FUSED_LORA, FUSED_PACKED, FUSED_PACKED_EXPERTS, FP8_PRODUCTS)
+_FUSIONS = (*_IN_LAYERS, FUSED_RESIDUAL, FUSED_TOP_P)
 WORK_LISTS = Option("work_lists", (*_ATTENTION_CHECKS, f"{_CUDA_CHECK}work_lists"))
-# The plain experts and delta net read the batch on the host, so no graph can hold them.
-GRAPHS = Option("graphs", ("capture",), requires=(FUSED_EXPERTS.name, FUSED_DELTA_NET.name))
+# The plain experts, delta net and LoRA read the batch on the host, so no graph can hold them.
+GRAPHS = Option("graphs", ("capture",), requires=(FUSED_EXPERTS.name, FUSED_DELTA_NET.name, FUSED_LORA.name))
 HEAD_GRAPHS = Option("head_graphs", (f"{_CUDA_CHECK}head_graphs",))
 MIXED_GRAPHS = Option("mixed_graphs", (f"{_CUDA_CHECK}mixed_graphs",), requires=(GRAPHS.name, WORK_LISTS.name))
 INVARIANT = Option(
     "batch_invariant",
     (*_ATTENTION_CHECKS, "linear", "activations", *MIXED_GRAPHS.checks, f"{_CUDA_CHECK}invariance"),
-    requires=tuple(option.name for option in _FUSIONS),
+    requires=tuple(option.name for option in _FUSIONS if option != FP8_PRODUCTS),
 )
 
 _CUDA_EXTRA = f"{PIP_INSTALL} '.[cuda]'"
@@ -207,7 +227,7 @@ _PLAIN = Candidate(
 _LIBRARY = replace(
     _PLAIN,
     # Each is tested with those before it on, so one that fails can't take an earlier one with it.
-    options=(FUSED, FUSED_EXPERTS, FUSED_DELTA_NET, GRAPHS, FUSED_RESIDUAL, FUSED_TOP_P, HEAD_GRAPHS),
+    options=(*_IN_LAYERS, GRAPHS, FUSED_RESIDUAL, FUSED_TOP_P, HEAD_GRAPHS),
     dtypes=HALVES,
     converts_kv=False,
     fp8_kv=False,
