@@ -280,8 +280,9 @@ def test_a_hub_checkpoint_is_checked_and_sized_before_its_download(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*RECORDS, *WRITERS])
+@pytest.mark.parametrize("name", ["gptq-4-ordered", "modelopt-nvfp4", "fp8-hybrid", "mxfp4", "ct-mixed"])
 def test_a_scheme_matches_transformers_on_the_fast_path(name):
+    """Each packing takes seconds to compile, and the conformance checks have the others."""
     folder, tokens, expected = checkpoint(name)
     with quick_llm(folder, attention_backend="cpu", dtype="float32", max_model_len=32) as llm:
         (output,) = llm.generate({"prompt_token_ids": tokens}, greedy(1, prompt_logprobs=5), use_tqdm=False)
