@@ -42,7 +42,7 @@ def expected_columns(stored: Packing, piece: Piece) -> int:
 class Columns(NamedTuple):
     stored: Packing
     held: Packing
-    count: int
+    width: int
     groups: Tensor  # for each held group, the stored one
     order: Tensor | None  # for each column, its input or `PADDING`
 
@@ -75,9 +75,9 @@ class Columns(NamedTuple):
     def padded_to(self, count: int) -> Self:
         if self.order is None:
             return self
-        groups = functional.pad(self.groups, (0, (count - self.count) // self.held.group))
-        order = functional.pad(self.order, (0, count - self.count), value=PADDING)
-        return self._replace(count=count, groups=groups, order=order)
+        groups = functional.pad(self.groups, (0, (count - self.width) // self.held.group))
+        order = functional.pad(self.order, (0, count - self.width), value=PADDING)
+        return self._replace(width=count, groups=groups, order=order)
 
     def arrange(self, rows: PackedRows) -> PackedRows:
         """From what a scheme reads."""

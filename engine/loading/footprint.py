@@ -16,11 +16,15 @@ class Footprint(NamedTuple):
 
 def uses_of(matrix: MatrixSource, is_head: bool) -> tuple[Use, ...]:
     """The operations that read a matrix which is no expert. `is_head` is for an embedding that is tied."""
-    return ("embed", "linear")[: 1 + is_head] if matrix.role == "table" else ("linear",)
+    if matrix.role != "table":
+        return ("linear",)
+    return ("embed", "linear") if is_head else ("embed",)
 
 
-def footprint(storage: Storage, weights: WeightMap, tied_head: bool, float_bytes: int) -> Footprint:
-    size, packings = weights.parameters * float_bytes, set()
+def footprint(storage: Storage, weights: WeightMap, tied_head: bool, float_bytes: int, tables: bool) -> Footprint:
+    """`tables` says whether the back end keeps a quantized embedding packed."""
+    size = weights.parameters * float_bytes
+    packings: set[tuple[Use, Packing]] = set()
 
     def add(matrices: tuple[MatrixSource, ...], uses: tuple[Use, ...], repeats: int = 1) -> int:
         """The bytes that packing them saves."""
@@ -29,7 +33,7 @@ def footprint(storage: Storage, weights: WeightMap, tied_head: bool, float_bytes
         held = [held_packing(stored, piece) for piece, stored in packed]
         if "experts" in uses and (len(packed) < len(pieces) or len(set(held)) > 1):
             return 0
-        if "embed" in uses and any(each.ordered for each in held):
+        if "embed" in uses and (not tables or any(each.ordered for each in held)):
             return 0
         packings.update((use, each) for use in uses for each in set(held))
         saved = 0

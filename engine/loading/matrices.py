@@ -63,7 +63,7 @@ class MatrixLoader:
         alike = len({each and each.held for each in columns}) == 1 and all(one[0].agrees(one[-1]) for one in experts)
         count, shape = None, (first.outputs, first.inputs, self.dtype, first.gated)
         if alike and columns[0] and self._keeps(experts[0][0], ("experts",)):
-            count = max(each.count for each in columns if each)
+            count = max(each.width for each in columns if each)
             stack = self.backend.new_packed_stack(len(experts), PackedShape(*shape, columns[0].held, count))
         else:
             stack = self.backend.new_matrix_stack(len(experts), *shape, first.bits(self.bits))
@@ -74,7 +74,7 @@ class MatrixLoader:
     def _whole(self, source: MatrixSource, pieces: list[StoredPiece], uses: tuple[Use, ...]) -> Matrix:
         shape, count, first = (source.outputs, source.inputs, self.dtype, source.gated), None, pieces[0]
         if first.columns and self._keeps(first, uses):
-            count = first.columns.count
+            count = first.columns.width
             matrix = self.backend.new_packed_matrix(PackedShape(*shape, first.columns.held, count))
         elif (bits := source.bits(self.bits)) and isinstance(self.backend, QuantizingBackend):
             matrix = self.backend.new_quantized_matrix(*shape, bits)
@@ -94,7 +94,7 @@ class MatrixLoader:
             scheme = self.storage.scheme(piece, source)
             if scheme and scheme != FP8_ON_LOAD and not isinstance(self.reader, Checkpoint):
                 scheme = RoundedRandom(scheme.packing)
-            columns = scheme and Columns.of(scheme.packing, piece, self._group_of_input(scheme, piece))
+            columns = Columns.of(scheme.packing, piece, self._group_of_input(scheme, piece)) if scheme else None
             pieces.append(StoredPiece(piece, scheme, columns))
         return pieces
 

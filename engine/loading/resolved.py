@@ -33,7 +33,7 @@ from kvferry.kernels.operands import KVShape, StateShape
 from kvferry.kernels.platform import Platform, Wants
 from kvferry.kernels.platforms import choose_platform
 from kvferry.kernels.quantization import bytes_per_weight
-from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, FP8_NAME, Gpu, Needs, candidates, devices_of
+from kvferry.kernels.registry import FIRST_WITH_BFLOAT16, FP8_NAME, Candidate, Gpu, Needs, candidates, devices_of
 
 logger = logging.getLogger(__name__)
 
@@ -130,7 +130,8 @@ class ResolvedConfig:
         if spec.tied_head != self.spec.tied_head and not storage.has_own_head(spec):
             spec = self.spec  # it is most likely a copy of the embedding
         maps = (storage.weight_map(spec, shard) for shard in self.shards)
-        return [footprint(storage, each, spec.tied_head, self.dtype.itemsize) for each in maps]
+        tables = _candidates(self.platform, self.settings)[0].packs_tables
+        return [footprint(storage, each, spec.tied_head, self.dtype.itemsize, tables) for each in maps]
 
     def limits(self, max_model_len: int, more_eos_ids: frozenset[int]) -> Limits:
         generation, spec = self.generation, self.spec
@@ -318,8 +319,13 @@ def _features(spec: ModelSpec, settings: EngineSettings) -> tuple[str, ...]:
 
 def _may_pack(platform: Platform, settings: EngineSettings) -> bool:
     """Whether a back end that may be chosen keeps quantized weights as small as they are stored."""
-    on_device = (each for each in candidates() if each.device == platform.name)
-    return any(each.packs for each in on_device if settings.attention_backend in ("auto", each.name))
+    return any(each.packs for each in _candidates(platform, settings))
+
+
+def _candidates(platform: Platform, settings: EngineSettings) -> list[Candidate]:
+    """Those that may be chosen, best first."""
+    name = settings.attention_backend
+    return [each for each in candidates() if each.device == platform.name and name in ("auto", each.name)]
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -76,11 +76,12 @@ def test_a_scheme_matches_transformers_on_any_ranks_and_stays_small(name, caplog
         assert (logprobs_of_ranks(config, tokens, ranks) - expected).abs().max() < 1e-3, ranks
     assert not our_warnings(caplog)
 
-    config = resolved(folder)
+    config = resolved(folder, attention_backend="reference")
     size, _ = held(config, Shard())
     assert size < 1.15 * sum(each.nbytes for each in load_file(folder / "model.safetensors").values())
     assert config.weight_bytes == [pytest.approx(size, rel=0.02)]
-    assert resolved(folder, load_format="dummy").weight_bytes == [pytest.approx(size, rel=0.05)]  # by the config alone
+    by_config = resolved(folder, attention_backend="reference", load_format="dummy")
+    assert by_config.weight_bytes == [pytest.approx(size, rel=0.05)]
     halves = config.split(2)
     for shard in halves.shards:  # the self-test runs just what each rank holds
         assert {packing for _, packing in halves.needs(shard).packings} == held(halves, shard)[1] != set()
@@ -96,6 +97,11 @@ def test_a_device_without_packed_weights_widens_them_and_says_so(name, caplog, c
     assert config.weight_bytes == [pytest.approx(held(config, Shard())[0], rel=0.02)]
     assert main(["plan", str(folder), "--device", "openvino"]) == 0
     assert "widened as it loads" in capsys.readouterr().out
+
+
+def test_the_plan_counts_an_embedding_that_the_fast_path_widens():
+    fast, plain = (resolved(written("ct-mixed")[0], attention_backend=name) for name in ("cpu", "reference"))
+    assert fast.weight_bytes[0] - plain.weight_bytes[0] == 301 * (2 * 128 - 128 - 2 * 4)
 
 
 def test_experts_that_are_stored_in_different_ways_are_widened(caplog):
@@ -121,7 +127,7 @@ def test_any_familys_experts_load_one_by_one_as_quantizing_tools_write_them(name
     for key, tensor in model.state_dict().items():
         module, _, kind = key.rpartition(".")
         if not module.endswith(".experts"):
-            tensors[key] = tensor.clone()
+            tensors[key.replace("moe.router.", "moe.router.layer.")] = tensor.clone()  # Granite's published name
             continue
         for number, own in enumerate(tensor.mT if name == "gpt-oss" and tensor.ndim == 3 else tensor):
             gate, up = (own[::2], own[1::2]) if name == "gpt-oss" else own.chunk(2)

@@ -123,4 +123,5 @@ class ExpertsSpec(PartSpec):
     def _match(self, layer: LayerSources, layout: ExpertLayout) -> int:
         """How well the checkpoint fits this layout: in the names of its tensors, and in their shapes."""
         tensors = [tensor for matrix in self._expert(layer, layout, 0) for tensor in matrix.tensors()]
+        tensors.append((f"{layer.prefix}{layout.router}.weight", (self.experts, layer.hidden_size)))
         return sum(bool(layer.stored_shape(name)) + (layer.stored_shape(name) == shape) for name, shape in tensors)
