@@ -20,6 +20,7 @@ from trials import (
     speculation,
     start,
     transfers,
+    weight_memory,
     weights,
 )
 
@@ -38,6 +39,7 @@ TRIALS = {
     "start": start.second_start,
     "memory": ranks.memory,
     "memory-experts-hybrid": ranks.memory_of_experts_and_hybrid,
+    "memory-quantized": weight_memory.compare,
     "ranks": ranks.speed,
     "api": api.compare,
     "journal": journal.overhead,
