@@ -77,7 +77,7 @@ class CpuBackend(QuantizingBackend):
         return IntegerMatrix(outputs, inputs, dtype, gated, target.lanes, Coding.of(target, bits), self._arena)
 
     def keeps_packed(self, packing: Packing, dtype: torch.dtype, use: Use) -> bool:
-        return use != "embed"
+        return True
 
     def new_packed_matrix(self, shape: PackedShape) -> Matrix:
         return PackedMatrix(shape, self._launcher.target, self._arena)

@@ -66,6 +66,11 @@ def test_a_product_keeps_every_code_and_has_the_same_bits_in_any_batch(name, dty
     noise = 1e-7 if packing.zeros else 0
     torch.testing.assert_close(backend.linear(torch.eye(280), ours).T, theirs.weight, rtol=1e-6, atol=noise)
 
+    if not packing.ordered:
+        batch = trial.batch([(0, 50)])
+        entries = theirs.weight[batch.token_ids + 130]
+        torch.testing.assert_close(backend.embed(ours, batch, offset=130), entries, rtol=1e-6, atol=noise)
+
     x = torch.randn(150, 280, generator=trial.generator)
     whole, exact = backend.linear(x, ours), x.double() @ theirs.weight.double().T
     assert (whole - exact).norm() < (1e-6 if dtype == F32 else 1e-4) * exact.norm()

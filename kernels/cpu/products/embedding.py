@@ -1,18 +1,20 @@
 """Looks rows up in a packed matrix, so that a tied head needs no second copy of it."""
 
+from collections.abc import Iterator
 from typing import Any, Generic, NamedTuple
 
 import torch
 
 from kvferry.kernels.cpu import numerics
-from kvferry.kernels.cpu.emit import F32, I16, I32, Value
+from kvferry.kernels.cpu.emit import F32, I8, I16, I32, Value
 from kvferry.kernels.cpu.products.coding import Coding
 from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM, panel_start
 from kvferry.kernels.cpu.products.scaled_matrix import HALVES
 from kvferry.kernels.cpu.products.scaled_product import WeightArguments
 from kvferry.kernels.cpu.program import OperationCode, T, item_rows
-from kvferry.kernels.cpu.store import Reader
 from kvferry.kernels.cpu.target import Target
+
+Weights = Iterator[tuple[Value, Value]]  # a loop over an entry's (column, weight)
 
 
 class EmbedArguments(NamedTuple, Generic[T]):
@@ -29,54 +31,52 @@ class EmbedArguments(NamedTuple, Generic[T]):
 
 def embed(module: Any, target: Target, form: torch.dtype | Coding) -> None:
     code = OperationCode(module, target)
-    given = code.read(EmbedArguments[Value])
+    given, more = code.read(EmbedArguments[Value]), code.read(WeightArguments[Value])
     ids = code.select(given.by_position.differs(0), code.step.positions, code.step.token_ids).as_pointer(I32)
     for row in item_rows(code):
         wanted = ids[row] + given.offset
         inside = (wanted >= 0) & (wanted < given.entries)
         entry = code.select(inside, wanted, 0)
-        weight = _integers(code, given, entry, form) if isinstance(form, Coding) else _floats(given, entry, form)
         y = given.y.as_pointer(F32) + row * given.width
-        with code.loop(0, given.width) as column:
-            value = code.select(inside, weight(column) * given.scale.as_float(), 0.0)
+        weights = _scaled(given, more, entry, form) if isinstance(form, Coding) else _floats(given, entry, form)
+        for column, weight in weights:
+            value = code.select(inside, weight * given.scale.as_float(), 0.0)
             y[column] = code.select(given.accumulate.differs(0), y[column] + value, value)
     code.finish()
 
 
-def _floats(given: EmbedArguments[Value], entry: Value, dtype: torch.dtype) -> Reader:
+def _floats(given: EmbedArguments[Value], entry: Value, dtype: torch.dtype) -> Weights:
     lanes = entry.code.lanes
     panel = 2 * lanes
     place = entry % lanes * 2 + entry % panel // lanes if dtype == torch.bfloat16 else entry % panel
     source = given.table.as_pointer(numerics.stored_as(dtype)) + (
         panel_start(entry // panel, given.items, given.width) + place
     )
-
-    def weight(column: Value) -> Value:
+    with entry.code.loop(0, given.width) as column:
         stored = source[column * panel]
-        return numerics.widen(stored if dtype == torch.float32 else stored.trunc(I16), dtype)
-
-    return weight
+        yield column, numerics.widen(stored if dtype == torch.float32 else stored.trunc(I16), dtype)
 
 
-def _integers(code: OperationCode, given: EmbedArguments[Value], entry: Value, coding: Coding) -> Reader:
-    more = code.read(WeightArguments[Value])
-    width, words, per_word = VECTORS_PER_ITEM * code.lanes, coding.words // HALVES, 32 // coding.bits
-    operands = 32 // coding.operand_bits
-
-    def weight(column: Value) -> Value:
-        group, word = entry // width * more.groups + column // coding.group, column % coding.group // per_word
-        stream = entry % width // code.lanes * HALVES + word // words
-        place = stream * more.stream_words + (group * words + word % words) * code.lanes + entry % code.lanes
-        lowest_bit = column % operands * coding.operand_bits + column % per_word // operands * coding.bits
-        raised = given.table.as_pointer(I32)[place] << 64 - coding.bits - lowest_bit
-        unsigned = coding.offset or coding.has_lows
-        level = (raised >> 64 - coding.bits) - coding.offset if unsigned else raised.shift_signed(64 - coding.bits)
-        factors = more.factors.as_pointer(I16) + (group * ((1 + coding.has_lows) * width) + entry % width)
-
-        def factor(number: int) -> Value:
-            return numerics.widen(factors[number * width].trunc(I16), torch.bfloat16)
-
-        value = level.sitofp(F32) * factor(0)
-        return value + factor(1) if coding.has_lows else value
-
-    return weight
+def _scaled(given: EmbedArguments[Value], more: WeightArguments[Value], entry: Value, coding: Coding) -> Weights:
+    """It unpacks whole vectors as the product does, and takes the entry's lane."""
+    code, width, words = entry.code, VECTORS_PER_ITEM * entry.code.lanes, coding.words // HALVES
+    item, output, per_lane = entry // width, entry % width, 32 // coding.operand_bits
+    factors, operands = code.stack(F32, 2 * width), code.stack(I32, coding.operand_words * code.lanes)
+    with code.loop(0, more.groups) as group:
+        coding.read_factors(more.factors.as_pointer(I8) + item * more.factor_bytes, group, factors)
+        with code.loop(0, coding.words) as word:
+            stream = output // code.lanes * HALVES + word // words
+            place = stream * more.stream_words + ((item * more.groups + group) * words + word % words) * code.lanes
+            slices = coding.unpack((given.table.as_pointer(I32) + place).load())
+            for index in range(coding.slices):
+                (operands + (word * coding.slices + index) * code.lanes).store(slices(index))
+        first = group * coding.group
+        with code.loop(0, code.min(given.width - first, coding.group)) as column:
+            lane = operands + (column // per_lane * code.lanes + entry % code.lanes)
+            if coding.in_floats:
+                level = lane.of(F32)[0]
+            else:
+                raised = (lane[0] ^ coding.offset * 0x01010101) << 64 - (column % per_lane + 1) * coding.operand_bits
+                level = raised.shift_signed(64 - coding.operand_bits).sitofp(F32)
+            weight = level * factors[output]
+            yield first + column, weight + factors[width + output] if coding.has_lows else weight
