@@ -91,7 +91,7 @@ def _padded(matrix: Tensor, rows: int, columns: int) -> Tensor:
 
 def _write(memory: Tensor, panels: Tensor) -> int:
     """Lays [..., vector, lane] out as `panel_vector` reads it, and returns how many elements that took."""
-    pairs = panels.unflatten(-2, (-1, 2))
+    pairs: Tensor = panels.unflatten(-2, (-1, 2))
     if memory.dtype == torch.bfloat16:
         pairs = pairs.transpose(-1, -2)
     memory[: pairs.numel()].view(pairs.shape).copy_(pairs)

@@ -67,8 +67,8 @@ def _round_row(given: RoundArguments[Value], coding: Coding, row: Value, places:
     if coding.ordered:
         with code.loop(0, given.groups) as group:
             order = given.order.as_pointer(I32) + group * coding.group
-            for column in range(coding.group):
-                copied[column] = x[order[column]]
+            for index in range(coding.group):
+                copied[index] = x[order[index]]
             round_group(copied, group)
         return
     whole = given.inputs // coding.group
