@@ -141,10 +141,9 @@ def check_head_graphs(trial: Trial) -> None:
         trial.expect(head(trial.give(x)), trial.reference.linear(x, theirs, soft_cap=2.0))
 
 
-def check_invariance(trial: Trial) -> None:
+def check_invariance(trial: Trial, lengths: tuple[int, int] = (100, 150)) -> None:
     """A sequence gives the same bits whole beside another as alone in chunks, down to one token."""
     forward = two_layers(trial, embedding_scale=1.0)[0]
-    lengths = (100, 150)
     tables = trial.batch([(0, length) for length in lengths]).tables
     tokens = torch.randint(50, (max(lengths),), generator=trial.generator).int().numpy()
 
@@ -161,6 +160,7 @@ def check_invariance(trial: Trial) -> None:
         return forward(batch).cpu()
 
     together = run((0, 0, lengths[0]), (1, 0, lengths[1]))
-    cuts = (0, 71, 72, 77, 149, 150)
+    half = lengths[1] // 2
+    cuts = (0, half - 4, half - 3, half + 2, lengths[1] - 1, lengths[1])
     apart = [run((1, first, end)) for first, end in pairwise(cuts)]
     expect_close(torch.cat(apart), together[lengths[0] :], 0)

@@ -1,12 +1,14 @@
 """Our Triton kernels in Triton's interpreter. Of bfloat16, only the widening of packed weights is run."""
 
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
-from gpu_check import tune
+from gpu_check import tune, variants
 from kvferry.engine import LLM, SamplingParams
 from kvferry.kernels import registry, selection
 from kvferry.kernels.adapter_checks import adapt, merged_product
@@ -20,7 +22,6 @@ from kvferry.kernels.packed import dequantize
 from kvferry.kernels.packed_checks import packed_matrices, packed_shape, random_rows
 from kvferry.kernels.packing import SAMPLES, Packing
 from kvferry.kernels.portable import recoded
-from kvferry.kernels.registry import Candidate
 from support import plugins
 from support.gpu import CHECKS, FASTEST, INVARIANT, RELEASED, TRITON, open_interpreted
 from support.models import greedy, judge, largest_error, random_prompt, tiny
@@ -182,9 +183,10 @@ def test_graphs_replay_mixed_and_speculative_steps_of_a_hybrid(monkeypatch):
 
 
 def test_batch_invariant_gives_the_same_bits_in_any_batch_and_the_default_does_not():
-    CHECKS["invariance"](trial(PACKED_HYBRID, INVARIANT))
+    lengths = (3, 70)  # enough for every size of tile, and for two tiles of keys
+    CHECKS["invariance"](trial(PACKED_HYBRID, INVARIANT), lengths)
     with pytest.raises(WrongNumbers):
-        CHECKS["invariance"](trial(SMALL, FASTEST))
+        CHECKS["invariance"](trial(SMALL, FASTEST), lengths)
 
 
 def test_tuning_keeps_the_quickest_sound_tiles_and_the_next_start_uses_them(monkeypatch, capsys):
@@ -237,14 +239,33 @@ def test_a_tiny_gemma_2_generates_through_them(tmp_path, monkeypatch):
         assert backend.streams.replays >= 8 and llm.counters.cached_tokens == 32
 
 
-@pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss"])
-def test_experts_and_hybrids_generate_through_every_speed_up(monkeypatch, name):
+@pytest.fixture
+def settings(monkeypatch):
+    """For the smallest engine that takes every speed-up."""
     options = tuple(option for option in TRITON.options if option.name in FASTEST)
-    candidate = Candidate("interpreted", "cpu", plugins.INTERPRETED.opener, options=options, features=TRITON.features)
-    monkeypatch.setattr(registry, "candidates", lambda: [candidate])
+    candidate = replace(TRITON, name="interpreted", device="cpu", opener=plugins.INTERPRETED.opener, options=options)
+    monkeypatch.setattr(registry, "_plugins", lambda _: [candidate])
     monkeypatch.setattr(selection, "failure_of", lambda test, retry=False: None)
     monkeypatch.setattr(Streams, "multiprocessors", property(lambda _: 1, lambda *_: None), raising=False)
-    settings = {"max_model_len": 32, "max_num_seqs": 1, "max_num_batched_tokens": 4, "num_kv_blocks": 16}
+    return {"max_model_len": 32, "max_num_seqs": 1, "max_num_batched_tokens": 4, "num_kv_blocks": 16}
+
+
+def test_a_gptq_checkpoint_with_an_adapter_generates_as_on_the_reference(settings, tmp_path, monkeypatch):
+    folder = str(shutil.copytree(Path(__file__).parents[3] / "engine/quantized/gptq-4-ordered", tmp_path / "model"))
+    monkeypatch.setattr(variants, "ADAPTERS", 1)
+    (adapter,), rows = variants.save_adapters(folder), []
+    settings |= {"skip_tokenizer_init": True, "dtype": "float32", "enable_lora": True, "enforce_eager": True}
+    for name, lora in (("reference", None), ("reference", adapter), ("interpreted", adapter)):
+        with LLM(folder, attention_backend=name, max_loras=1, **settings) as llm:
+            (output,) = llm.generate({"prompt_token_ids": [5, 9]}, greedy(1), use_tqdm=False, lora_request=lora)
+            rows.append({token: each.logprob for token, each in output.outputs[0].logprobs[0].items()})
+            backend = llm.engine.executor.runner.backend
+    assert backend.options >= {"fused_packed", "fused_packed_experts", "fused_lora"}
+    assert rows[0] != pytest.approx(rows[1], abs=1e-4) and rows[2] == pytest.approx(rows[1], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gpt-oss"])
+def test_experts_and_hybrids_generate_through_every_speed_up(settings, name):
     with LLM(tiny(name), skip_tokenizer_init=True, **settings) as llm:
         (output,) = llm.generate(random_prompt(6), greedy(2), use_tqdm=False)
         assert largest_error(judge(tiny(name)), output) < 1e-3
