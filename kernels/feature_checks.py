@@ -220,7 +220,7 @@ def expect_same_states(trial: Trial, actual: Callable[[], object], expected: Cal
     after = store.export_slots(SLOTS)
     store.import_slots(SLOTS, before)
     expected()
-    trial.expect(after, store.export_slots(SLOTS))
+    trial.expect(after, store.export_slots(SLOTS), trial.pass_precision)
 
 
 CHECKS = (
