@@ -125,7 +125,6 @@ class Candidate:
     invariant: bool = False  # it is batch-invariant always, or with the option `INVARIANT`
     fp8_kv: bool = False
     packs: bool = False  # it keeps a quantized checkpoint's weights packed, in the ways that `keeps_packed` says
-    packs_tables: bool = True  # if it packs: a quantized embedding too
 
     def misfit(self, needs: Needs, gpu: Gpu | None) -> str | None:
         """Why it can't serve this model on this hardware, whatever is installed."""
@@ -328,7 +327,6 @@ BUILT_IN = (
         install=f"{PIP_INSTALL} llvmlite",
         machines=("x86_64", "amd64", "aarch64", "arm64"),
         packs=True,
-        packs_tables=False,
         invariant=True,
         features=_ALL,
     ),

@@ -21,8 +21,7 @@ def uses_of(matrix: MatrixSource, is_head: bool) -> tuple[Use, ...]:
     return ("embed", "linear") if is_head else ("embed",)
 
 
-def footprint(storage: Storage, weights: WeightMap, tied_head: bool, float_bytes: int, tables: bool) -> Footprint:
-    """`tables` says whether the back end keeps a quantized embedding packed."""
+def footprint(storage: Storage, weights: WeightMap, tied_head: bool, float_bytes: int) -> Footprint:
     size = weights.parameters * float_bytes
     packings: set[tuple[Use, Packing]] = set()
 
@@ -33,7 +32,7 @@ def footprint(storage: Storage, weights: WeightMap, tied_head: bool, float_bytes
         held = [held_packing(stored, piece) for piece, stored in packed]
         if "experts" in uses and (len(packed) < len(pieces) or len(set(held)) > 1):
             return 0
-        if "embed" in uses and (not tables or any(each.ordered for each in held)):
+        if "embed" in uses and any(each.ordered for each in held):
             return 0
         packings.update((use, each) for use in uses for each in set(held))
         saved = 0

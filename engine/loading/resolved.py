@@ -130,8 +130,7 @@ class ResolvedConfig:
         if spec.tied_head != self.spec.tied_head and not storage.has_own_head(spec):
             spec = self.spec  # it is most likely a copy of the embedding
         maps = (storage.weight_map(spec, shard) for shard in self.shards)
-        tables = _candidates(self.platform, self.settings)[0].packs_tables
-        return [footprint(storage, each, spec.tied_head, self.dtype.itemsize, tables) for each in maps]
+        return [footprint(storage, each, spec.tied_head, self.dtype.itemsize) for each in maps]
 
     def limits(self, max_model_len: int, more_eos_ids: frozenset[int]) -> Limits:
         generation, spec = self.generation, self.spec

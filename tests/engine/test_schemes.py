@@ -99,9 +99,9 @@ def test_a_device_without_packed_weights_widens_them_and_says_so(name, caplog, c
     assert "widened as it loads" in capsys.readouterr().out
 
 
-def test_the_plan_counts_an_embedding_that_the_fast_path_widens():
+def test_the_plan_counts_a_quantized_embedding_as_packed_on_the_fast_path():
     fast, plain = (resolved(written("ct-mixed")[0], attention_backend=name) for name in ("cpu", "reference"))
-    assert fast.weight_bytes[0] - plain.weight_bytes[0] == 301 * (2 * 128 - 128 - 2 * 4)
+    assert fast.weight_bytes == plain.weight_bytes and "packed_embed" in fast.needs(Shard()).uses
 
 
 def test_experts_that_are_stored_in_different_ways_are_widened(caplog):
