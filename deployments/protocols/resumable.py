@@ -31,7 +31,7 @@ class Resumable(NamedTuple):
     seen: Position
 
     def event_id(self, position: Position) -> str:
-        return f"{self.id}.{position.count}.{position.checksum:08x}"
+        return f"{self.id}.{position.number}.{position.checksum:08x}"
 
 
 async def open_stream(

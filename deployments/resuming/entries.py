@@ -26,8 +26,8 @@ _fields = attrgetter(*(field.name for field in fields(TokenEvent) if field.name 
 class Position(NamedTuple):
     """A place between two entries."""
 
-    count: int = 0  # of the entries before it
-    checksum: int = 0  # of the prompts and those entries' tokens
+    number: int = 0  # of the entry before it, from 1
+    checksum: int = 0  # of the prompts and the tokens up to it
 
 
 START = Position()

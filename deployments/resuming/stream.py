@@ -120,13 +120,13 @@ class Stream:
         position, requests = START, self.head.reply.requests
         while True:
             await self._reach(position, beyond=1)  # the journal's entries may have replaced ours meanwhile
-            entries = self.entries[position.count : position.count + MOST_AT_ONCE]
+            entries = self.entries[position.number : position.number + MOST_AT_ONCE]
             batch = [
                 (Position(count, checksum_of(entry)), decode(entry, requests))
-                for count, entry in enumerate(entries, start=position.count + 1)
+                for count, entry in enumerate(entries, start=position.number + 1)
             ]
             position, last = batch[-1]
-            self._read = max(self._read, position.count)
+            self._read = max(self._read, position.number)
             yield batch
             if isinstance(last, Ending):
                 return
@@ -135,8 +135,8 @@ class Stream:
 
     async def _reach(self, position: Position, beyond: int = 0) -> None:
         """Wait for the entries before a position and some `beyond` it, and check that they lead to it."""
-        needed = position.count + beyond
-        self._read = max(self._read, position.count)
+        needed = position.number + beyond
+        self._read = max(self._read, position.number)
         await self.wait_for(lambda: len(self.entries) >= needed or has_ended(self.entries))
         if len(self.entries) >= needed and self._leads_to(position):
             return
@@ -145,7 +145,7 @@ class Stream:
         raise raised(last.refusal if isinstance(last, Ending) and last.refusal else DIVERGED)
 
     def _leads_to(self, position: Position) -> bool:
-        return not position.count or checksum_of(self.entries[position.count - 1]) == position.checksum
+        return not position.number or checksum_of(self.entries[position.number - 1]) == position.checksum
 
     async def _generate(self, batches: Events | None) -> None:
         assert self.head

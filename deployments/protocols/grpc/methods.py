@@ -118,7 +118,7 @@ async def _resumable_responses(stream: Resumable) -> AsyncIterator[pb.GenerateRe
             for position, entry in batch:
                 if isinstance(entry, TokenEvent):
                     delta = reply.read(entry)
-                    if position.count > sent.count:
+                    if position.number > sent.number:
                         choices.append(translation.choice(delta))
                         sent = position
             if choices:

@@ -54,7 +54,7 @@ async def resumable_events(stream: Resumable, writer: ChoiceWriter, options: Str
                     break
                 else:
                     chunk = writer.chunk([], usage=writer.usage())
-                if position.count > stream.seen.count:
+                if position.number > stream.seen.number:
                     chunk["event_id"] = event_id = stream.event_id(position)
                     lines.append(f"id: {event_id}\n{_line(chunk)}")
             yield "".join(lines)

@@ -192,7 +192,7 @@ class BackgroundResponses:
         while self._kept:
             await asyncio.sleep(RENEW_SECONDS)
             with suppress(Unavailable):
-                progress = {name: (each.position.count, each.position.checksum) for name, each in self._kept.items()}
+                progress = {name: (each.position.number, each.position.checksum) for name, each in self._kept.items()}
                 for name, state in (await self._storage.renew(progress)).items():
                     if state == "cancelled":
                         self._streams.cancel(name)
@@ -210,7 +210,7 @@ async def _record(state: State, response: Json, head: Head, streams: Streams, po
     """With its head, so that the response can be generated again if the journal loses it."""
 
     def record() -> Stored:
-        progress = position.count, position.checksum
+        progress = position.number, position.checksum
         return Stored(state, encode(response), head.background.items, streams.pack(head), progress)
 
     return await asyncio.to_thread(record)
