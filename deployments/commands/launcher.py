@@ -107,7 +107,10 @@ def _watch_ray() -> None:
 
 def _is_stopped_part_of_serve(process: psutil.Process) -> bool:
     try:
-        return process.status() == psutil.STATUS_STOPPED and process.name().startswith(SERVE_PROCESSES)
+        if process.status() != psutil.STATUS_STOPPED:
+            return False
+        is_unwatched = process.name().startswith("ray::") and not process.children()  # it has yet to start its watchdog
+        return is_unwatched or process.name().startswith(SERVE_PROCESSES)
     except psutil.Error:
         return False
 
