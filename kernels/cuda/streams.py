@@ -11,6 +11,8 @@ from torch import Tensor
 from kvferry.kernels.contract import MemoryUse
 from kvferry.kernels.registry import FIRST_WITH_FP8
 
+HOPPER = 9  # compute capability
+
 Recording = tuple[Callable[[], None], Tensor]  # how to replay it, and the tensor that holds its result
 
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from kvferry.kernels.cuda.streams import HOPPER
 from kvferry.kernels.host import cache_folder, save_to_cache
 
 VERSION = 1
-HOPPER = 9  # compute capability
 LEAST_TILE = 16  # of a tensor core
 
 logger = logging.getLogger(__name__)

@@ -204,9 +204,14 @@ def head_place(
     SCALED: tl.constexpr,
 ) -> tl.tuple:
     """Where a token's head begins among a layer's keys or values, and in an `Fp8Store` where its scale is."""
-    SIZE: tl.constexpr = PAGE * KV_HEADS * (DIM + 4 if SCALED else DIM)
-    head = position % PAGE * KV_HEADS + kv_head
-    return page.to(tl.int64) * SIZE + head * DIM, page.to(tl.int64) * (SIZE // 4) + head
+    if SCALED:
+        SIZE: tl.constexpr = PAGE * KV_HEADS * (DIM + 4)
+        head = position % PAGE * KV_HEADS + kv_head
+        places = page.to(tl.int64) * SIZE + head * DIM, page.to(tl.int64) * (SIZE // 4) + head
+    else:  # one offset in 64 bits takes fewer registers
+        head = (page.to(tl.int64) * PAGE + position % PAGE) * KV_HEADS + kv_head
+        places = head * DIM, head
+    return places
 
 
 @triton.jit

@@ -4,12 +4,11 @@ import torch
 import triton
 from torch import Tensor
 
-from kvferry.kernels.cuda.attention.tiles import HOPPER
 from kvferry.kernels.cuda.fused import packed_kernels as kernels
 from kvferry.kernels.cuda.fused.product import Tiles
 from kvferry.kernels.cuda.fused.rows import PLAIN, Rows
 from kvferry.kernels.cuda.packed import TILE_COLUMNS, CudaPackedMatrix
-from kvferry.kernels.cuda.streams import Streams
+from kvferry.kernels.cuda.streams import HOPPER, Streams
 from kvferry.kernels.operands import FP8
 from kvferry.kernels.packing import Packing
 

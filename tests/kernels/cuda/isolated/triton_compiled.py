@@ -64,7 +64,7 @@ def opened(options):
     capability = divmod(triton.runtime.driver.active.get_current_device(), 10)
     unfit = {option.name for option in TRITON.options if capability < option.oldest}
     backend = simulated(TritonAttention, set(options) - unfit)
-    backend.streams.capability, backend.streams.multiprocessors = capability, 132
+    backend.streams.capability = capability
     return backend
 
 
@@ -149,6 +149,7 @@ def test_the_kernels_of_an_fp8_cache_compile_and_spill_no_registers(compile_for,
 def test_the_kernels_of_packed_weights_and_lora_compile_and_spill_no_registers(compile_for, tmp_path, capability):
     """Each way to widen a code is in one of them, and each size of tile where its registers are scarcest."""
     compiled, backend, dtype = compile_for(capability), opened(FASTEST), torch.bfloat16
+    backend.streams.multiprocessors = 132  # so that few rows split the columns
 
     def shape(name, outputs, inputs, gated=False):
         return PackedShape(outputs, inputs, dtype, gated, SAMPLES[name], inputs)
