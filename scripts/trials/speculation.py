@@ -9,7 +9,7 @@ from kvferry.deployments.bench.workloads import BenchError
 
 DRAFTS, ROUNDS, REPLY_TOKENS = 8, 3, 128
 LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-LARGE_REPLY_TOKENS, LARGE_SECONDS = 64, 100  # no prompt is begun after that long
+LARGE_REPLY_TOKENS, LARGE_SECONDS = 64, 60  # no prompt is begun after that long
 PASSAGES = [
     "The ferry leaves the north pier at twenty past six, and calls at both islands before noon. Cars must be in the "
     "queue half an hour earlier, while those on foot may board until the ramp is lifted. In winter the second "

@@ -145,9 +145,9 @@ def test_drafts_follow_a_grammar_and_bad_words(always):
 @pytest.mark.parametrize("method", ["draft_model", "mtp"])
 def test_two_ranks_draft_what_one_does(always, method):
     model, config = (with_mtp("qwen3.5")[0], MTP) if method == "mtp" else (tiny("llama"), by(perturbed("llama")))
-    results = []
+    results, settings = [], FAST | few_blocks(64, num_state_slots=32)  # the same bytes would hold more on two ranks
     for ranks in (1, 2):
-        with quick_llm(model, speculative_config=config, tensor_parallel_size=ranks, **FAST) as llm:
+        with quick_llm(model, speculative_config=config, tensor_parallel_size=ranks, **settings) as llm:
             tokens = [[each.token_ids for each in reply] for reply in replies(llm, BIASED)]
             results.append((tokens, llm.counters.guessed_tokens, llm.counters.accepted_tokens))
     assert results[0] == results[1] and results[0][2] > 0
