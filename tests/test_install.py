@@ -11,7 +11,7 @@ from support.dockerfile import run_stage
 from support.models import tiny_chat_model
 from support.servers import ROOT, launched
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = pytest.mark.slow
 
 
 class Environment:

@@ -263,7 +263,7 @@ def _find_draft(target: ResolvedConfig, config: Any) -> DraftModel | None:
         return DraftModel(target.source, spec, target.quantization, settings.quantization)
     assert wanted.model
     own = {"revision": wanted.revision, "quantization": wanted.quantization, "dtype": _name(target.dtype)}
-    neither = {"speculative_config": None, "max_model_len": None, "tokenizer": None, "hf_overrides": {}}
+    neither: dict[str, Any] = {"speculative_config": None, "max_model_len": None, "tokenizer": None, "hf_overrides": {}}
     same = {"device": platform.name, "generation_config": "none", "enable_lora": False}
     draft = ResolvedConfig.of(wanted.model, settings.model_copy(update=own | neither | same))
     check_draft(draft.source, draft.spec, target.tokenizer_source, target.spec)

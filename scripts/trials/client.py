@@ -13,8 +13,8 @@ T = TypeVar("T")
 Json = dict[str, Any]
 
 
-def wait_for(condition: Callable[[], T], what: str, seconds: float = 180, period: float = 0.1) -> T:
-    """The condition's first true value."""
+def wait_for(condition: Callable[[], T], what: str, seconds: float = 420, period: float = 0.1) -> T:
+    """The condition's first true value. On a slow and busy machine, a server may take minutes to start."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         if time.monotonic() > deadline:

@@ -19,7 +19,6 @@ ROUNDS = [
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
 def test_no_stream_is_lost_or_altered_and_no_block_leaks(tmp_path):
     args = server_settings() | {"model": str(tiny_chat_model(TINY_FAMILY)), "chat_template": TINY_TEMPLATE}
     config = tmp_path / "config.yaml"

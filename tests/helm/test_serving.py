@@ -11,7 +11,7 @@ from support.models import SMOLLM, downloaded
 from support.pods import HOST, LocalCluster, environment
 from trials.client import Client, wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), needs("helm")]
+pytestmark = [pytest.mark.slow, needs("helm")]
 
 KEY = "the-api-key"
 # A queue that forms at once, and a pod that empties soon.

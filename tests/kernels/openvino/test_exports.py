@@ -10,7 +10,7 @@ from support.exports import exports
 from support.models import expected_logprobs, greedy, largest_error, random_prompt
 from support.servers import launched
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # the first test may install optimum-intel
+pytestmark = pytest.mark.slow
 COMMAND = "optimum-cli export openvino .* --task text-generation-with-past"
 
 

@@ -1,4 +1,4 @@
-"""Two like replicas on two nodes. Whatever happens to them, each stream is the same bits as an undisturbed one."""
+"""Whatever happens to the replicas, each stream is the same bits as an undisturbed one."""
 
 import contextlib
 import os
@@ -9,8 +9,7 @@ import psutil
 import pytest
 
 from support.faulty import HANGS_ONCE, KILLS, RAISES
-from support.models import random_prompt, tiny_chat_model
-from support.servers import faulty_config
+from support.models import random_prompt
 from trials.client import wait_for
 from trials.servers import watchdog_of
 
@@ -25,24 +24,8 @@ BODIES[1]["structured_outputs"] = {"regex": "([a-z]{3}[0-9]é){60}"}
 
 
 @pytest.fixture(scope="module")
-def server(ray):
-    engine = {"num_kv_blocks": 400, "max_model_len": 512, "threads": 1}
-    pools = {"main": {"min_replicas": 2, "step_timeout_s": 8}}
-    cache = {"transfers": "always", "host_size": "16MiB"}
-    config = faulty_config(model=str(tiny_chat_model("gemma2")), engine=engine, pools=pools, cache=cache)
-    with ray.serve(config) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
 def expected(server):
     return [stream.result() for stream in [server.stream(**body) for body in BODIES]]
-
-
-@pytest.fixture(autouse=True)
-def two_replicas(server):
-    wait_for(lambda: len(server.serving()) == len(server.cluster()["replicas"]) == 2, "two replicas")
-    wait_for(server.is_healthy, "the whole graph")
 
 
 def disturb(server, expected, action):

@@ -12,13 +12,11 @@ import psutil
 import pytest
 
 from kvferry.deployments.client import Client
-from support.models import tiny_chat_model
-from support.servers import ROOT, faulty_config
+from support.servers import ROOT
 from trials.client import wait_for
 
 pytestmark = pytest.mark.slow
 
-TEMPLATE = "{{ tools }}<tool_call><function=<parameter={{ messages[0].content }}<think>\n"
 HI = [{"role": "user", "content": "Hi"}]
 SCHEMA = {"properties": {"text": {"type": "string", "minLength": 300, "maxLength": 300}}, "required": ["text"]}
 TOOLS = [{"name": "write", "parameters": SCHEMA}]
@@ -34,14 +32,6 @@ CHAT["extra_body"] = {"thinking_token_budget": 100, "request_id": "chat"}
 COMPLETION = {"prompt": ["One", "Two"], "seed": 3, "max_tokens": 1500, "echo": True, "logprobs": 1, "stop": '"}'}
 COMPLETION["extra_body"] = {"guided_json": SCHEMA | {"type": "object"}}
 RESPONSE = {"input": "Hi", "max_output_tokens": 450, "extra_body": {"seed": 4, "ignore_eos": True}}
-
-
-@pytest.fixture(scope="module")
-def server(ray):
-    engine = {"num_kv_blocks": 2400, "max_model_len": 2048, "threads": 1}
-    model = {"model": str(tiny_chat_model("gemma2")), "chat_template": TEMPLATE}
-    with ray.serve(faulty_config(**model, engine=engine, pools={"main": {"min_replicas": 2}})) as server:
-        yield server
 
 
 def over_grpc(rpc, options, pieces):
@@ -117,12 +107,12 @@ def kill(ray, *titles, pids=()):
 
 
 def test_a_drain_changes_nothing(server, replies, expected):
+    before = server.counters()["migrations"]
     assert replies(server.drain) == expected
-    assert server.counters()["migrations"] > 0
+    assert server.counters()["migrations"] > before
 
 
 def test_the_death_of_the_proxy_the_ingress_and_an_engine_at_once_changes_nothing(ray, server, replies, expected):
-    wait_for(lambda: len(server.serving()) == len(server.cluster()["replicas"]) == 2, "two replicas")
     assert replies(lambda busy: kill(ray, "haproxy", ":Ingress", pids=[busy["pid"]])) == expected
 
 

@@ -1,4 +1,4 @@
-"""LoRA adapters on two replicas."""
+"""LoRA adapters on a server. The first of `LORAS` is in its config, as `fixed`."""
 
 import os
 import shutil
@@ -11,7 +11,6 @@ from kvferry.deployments.client import Client
 from kvferry.engine import LLM, SamplingParams
 from support.adapters import adapted
 from support.models import random_prompt, tiny_chat_model
-from support.servers import faulty_config
 from trials.client import wait_for
 
 pytestmark = pytest.mark.slow
@@ -19,15 +18,6 @@ ENGINE = {"num_kv_blocks": 400, "max_model_len": 512, "threads": 1}
 PROMPT = random_prompt(40)
 PARAMS = {"seed": 1, "max_tokens": 300, "ignore_eos": True, "logprobs": 0}
 LORAS = [adapted("plain", "gemma2", seed)[0] for seed in range(3)]
-
-
-@pytest.fixture(scope="module")
-def server(ray):
-    adapters = {"lora_modules": {"fixed": LORAS[0].lora_path}, "allow_runtime_lora_updating": True}
-    model, pools = str(tiny_chat_model("gemma2")), {"main": {"min_replicas": 2}}
-    with ray.serve(faulty_config(model=model, engine=ENGINE, pools=pools, **adapters)) as server:
-        wait_for(lambda: len(server.serving()) == 2, "two replicas")
-        yield server
 
 
 @pytest.fixture(scope="module")
@@ -62,9 +52,10 @@ def test_every_api_chooses_an_adapter_by_its_name(server, expected):
     response = client.responses.create(input="Hi", max_output_tokens=16, store=False, **options)
     message = server.http.post("/v1/messages", json={"messages": messages, "max_tokens": 16, **options}).json()
     assert chat.model == response.model == message["model"] == "fixed"
-    assert chat.choices[0].message.content == response.output_text == message["content"][0]["text"]
+    thought = chat.choices[0].message.reasoning  # the template leaves the model thinking
+    assert thought and thought == response.output[0].content[0].text == message["content"][0]["thinking"]
     with Client(server.grpc_target) as grpc:
-        assert grpc.generate(messages, max_tokens=16, **options).choices[0].text == response.output_text
+        assert grpc.generate(messages, max_tokens=16, **options).choices[0].reasoning == thought
 
 
 def test_requests_go_to_the_replica_that_has_their_adapter(server):

@@ -1,0 +1,1 @@
+"""These tests share one server, which has two like replicas on two nodes."""
