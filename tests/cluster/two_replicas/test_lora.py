@@ -50,7 +50,8 @@ def test_every_api_chooses_an_adapter_by_its_name(server, expected):
     messages, options = [{"role": "user", "content": "Hi"}], {"model": "fixed", "temperature": 0}
     chat = client.chat.completions.create(messages=messages, max_tokens=16, **options)
     response = client.responses.create(input="Hi", max_output_tokens=16, store=False, **options)
-    message = server.http.post("/v1/messages", json={"messages": messages, "max_tokens": 16, **options}).json()
+    body = {"messages": messages, "max_tokens": 16, "thinking": {"type": "adaptive"}, **options}
+    message = server.http.post("/v1/messages", json=body).json()
     assert chat.model == response.model == message["model"] == "fixed"
     thought = chat.choices[0].message.reasoning  # the template leaves the model thinking
     assert thought and thought == response.output[0].content[0].text == message["content"][0]["thinking"]
