@@ -6,7 +6,7 @@ import os
 
 from kvferry.engine.errors import suggestion
 
-VARIABLES = ("KVFERRY_API_KEY", "KVFERRY_CACHE_DIR", "KVFERRY_HANG_TIMEOUT_S")
+VARIABLES = ("KVFERRY_AMX", "KVFERRY_API_KEY", "KVFERRY_CACHE_DIR", "KVFERRY_HANG_TIMEOUT_S")
 TWO_TYPOS = 0.86  # how alike a name still is
 
 logger = logging.getLogger(__name__)

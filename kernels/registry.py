@@ -12,7 +12,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from kvferry.kernels.compile_caches import compile_cache_variables
-from kvferry.kernels.host import multiplies_bfloat16
+from kvferry.kernels.host import multiplies_bfloat16, processor
 from kvferry.kernels.packing import Packing, Use
 
 if TYPE_CHECKING:
@@ -95,6 +95,12 @@ class Option:
     oldest: tuple[int, int] = (0, 0)  # compute capability
     feature: str | None = None  # it is only for the models that have this among their `uses`
     requires: tuple[str, ...] = ()  # earlier options. Those that the model has no use for don't count.
+    flags: tuple[str, ...] = ()  # that Linux must list for the processor
+    switch: str = ""  # the environment variable that turns it off with 0
+
+    def is_available(self) -> bool:
+        has_flags = set(self.flags) <= set(processor()[1])
+        return has_flags and all(map(installed, self.packages)) and os.environ.get(self.switch) != "0"
 
     def serves(self, needs: Needs) -> bool:
         if self == FP8_PRODUCTS:
@@ -172,7 +178,7 @@ class Candidate:
 
     def options_for(self, gpu: Gpu | None) -> list[Option]:
         fitting = (option for option in self.options if not gpu or gpu.capability >= option.oldest)
-        return [option for option in fitting if all(map(installed, option.packages))]
+        return [option for option in fitting if option.is_available()]
 
 
 _CUDA_CHECK = "kvferry.kernels.cuda.checks:check_"
@@ -210,6 +216,12 @@ INVARIANT = Option(
     "batch_invariant",
     (*_ATTENTION_CHECKS, "linear", "activations", *MIXED_GRAPHS.checks, f"{_CUDA_CHECK}invariance"),
     requires=tuple(option.name for option in _FUSIONS if option != FP8_PRODUCTS),
+)
+AMX = Option(
+    "amx",
+    ("linear", "activations", "embed", "kvferry.kernels.conformance:check_quantized"),
+    flags=("amx_tile", "amx_bf16", "amx_int8", "avx512bw", "avx512_vnni"),
+    switch="KVFERRY_AMX",
 )
 
 _CUDA_EXTRA = f"{PIP_INSTALL} '.[cuda]'"
@@ -326,6 +338,7 @@ BUILT_IN = (
         packages=("llvmlite",),
         install=f"{PIP_INSTALL} llvmlite",
         machines=("x86_64", "amd64", "aarch64", "arm64"),
+        options=(AMX,),
         packs=True,
         invariant=True,
         features=_ALL,

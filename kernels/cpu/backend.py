@@ -1,8 +1,10 @@
 """The kernel contract on the CPU fast path. Activations are float32 whatever the weights are."""
 
 import itertools
+import logging
 from array import array
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -21,19 +23,22 @@ from kvferry.kernels.contract import (
     QuantizingBackend,
     StateStore,
 )
-from kvferry.kernels.cpu import attention, delta_net, draw, exchange, rowwise
+from kvferry.kernels.cpu import amx, attention, delta_net, draw, exchange, rowwise
 from kvferry.kernels.cpu.launcher import Launcher
 from kvferry.kernels.cpu.products import embedding, launch
 from kvferry.kernels.cpu.products.adapters import CpuAdapters
 from kvferry.kernels.cpu.products.coding import Coding
 from kvferry.kernels.cpu.products.matrix import Arena, CpuMatrix, FloatMatrix
 from kvferry.kernels.cpu.products.packed import PackedMatrix
-from kvferry.kernels.cpu.products.scaled_matrix import IntegerMatrix
+from kvferry.kernels.cpu.products.scaled_matrix import Bfloat16Matrix, IntegerMatrix
 from kvferry.kernels.cpu.program import ALL_ROWS, ROWS_PER_ITEM, Argument, address
 from kvferry.kernels.cpu.store import CpuStore
 from kvferry.kernels.cpu.target import Target, host
 from kvferry.kernels.operands import Activation, AttentionLayer, Batch, DeltaLayer, Draw, KVShape, Norm, Routing
 from kvferry.kernels.packing import Packing, Use
+from kvferry.kernels.registry import AMX
+
+logger = logging.getLogger(__name__)
 
 
 class CpuAttention(AttentionKernel):
@@ -67,10 +72,13 @@ class CpuBackend(QuantizingBackend):
         return torch.float32
 
     def new_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool = False) -> Matrix:
+        target = self._launcher.target
+        if dtype == torch.bfloat16 and target.amx:
+            return Bfloat16Matrix(outputs, inputs, gated, target.lanes, self._arena)
         # x86 multiplies 16-bit integers at twice the rate of floats. They hold bfloat16's 8 bits, but not float16's 11.
-        if dtype == torch.bfloat16 and not self._launcher.target.is_arm:
+        if dtype == torch.bfloat16 and not target.is_arm:
             return self.new_quantized_matrix(outputs, inputs, dtype, gated, 16)
-        return FloatMatrix(outputs, inputs, dtype, gated, self._launcher.target.lanes, self._arena)
+        return FloatMatrix(outputs, inputs, dtype, gated, target.lanes, self._arena)
 
     def new_quantized_matrix(self, outputs: int, inputs: int, dtype: torch.dtype, gated: bool, bits: int) -> Matrix:
         target = self._launcher.target
@@ -240,7 +248,12 @@ class CpuBackend(QuantizingBackend):
 
 
 def open_backend(placement: Placement) -> CpuBackend:
-    return CpuBackend(placement.thread_count, group=placement.group)
+    wanted = AMX.name in placement.options
+    if refusal := wanted and amx.refusal():
+        if placement.strict:
+            raise PermissionError(refusal)
+        logger.warning("%s. Going on without it.", refusal)
+    return CpuBackend(placement.thread_count, replace(host(), amx=wanted and not refusal), placement.group)
 
 
 def _checked(activations: Tensor) -> Tensor:

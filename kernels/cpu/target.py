@@ -11,6 +11,7 @@ class Target:
     triple: str
     cpu: str
     features: str  # LLVM's spelling: "+avx2,+fma,-avx512f"
+    amx: bool = False  # this process may use its tiles, and they have passed their self-test
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")

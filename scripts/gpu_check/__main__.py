@@ -26,13 +26,13 @@ from kvferry.kernels.selftest.process import ending
 # When other parts follow them, the checks have until here.
 CHECK_SECONDS, ALL_SECONDS = 360, 570
 JOB_MEMORY = 5 << 30  # of the GPU, for a job and its self-test
-PARTS = ("correctness", "rates", "formats", "variants", "workloads", "profiles")
+PARTS = ("correctness", "rates", "cpu", "formats", "variants", "workloads", "profiles")
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
     add = parser.add_argument
-    add("--part", action="append", choices=PARTS, help="run this part; by default the first two run")
+    add("--part", action="append", choices=PARTS, help="run this part; by default the first three run")
     add("--backend", action="append", metavar="NAME", help="only this one; it is also the one measured")
     add("--family", action="append", choices=FAMILIES, help="check only this tiny model")
     add("--format", action="append", choices=FORMATS, help="check only this format")
@@ -48,7 +48,9 @@ def main() -> int:
     args, start = parser.parse_args(), time.monotonic()
     if args.rehearse and args.tune is not None:
         parser.error("--tune times a GPU, so it can't be rehearsed.")
-    device = "cpu" if args.rehearse else "cuda"
+    device, host_size = ("cpu", "tiny") if args.rehearse else ("cuda", "smollm2")
+    if args.part == ["cpu"]:  # which needs no GPU
+        return int(not _job(start + ALL_SECONDS, "host", "cpu", host_size))
     try:
         gpu = None if args.rehearse else describe_gpu(0)
     except DeviceMissing:
@@ -65,7 +67,7 @@ def main() -> int:
             print(f"skipped  {candidate.name}: {reason}")
         elif candidate.name in (args.backend or [candidate.name]):
             names.append(candidate.name)
-    parts = set(args.part or (PARTS[:2] if args.tune is None else ()))
+    parts = set(args.part or (PARTS[:3] if args.tune is None else ()))
     shapes, measured, end = args.shape or list(SHAPES), args.backend[0] if args.backend else "auto", start + ALL_SECONDS
     passed = [_job(end, "tune", device, model) for model in ([] if args.tune is None else args.tune or shapes)]
     jobs = []
@@ -80,6 +82,8 @@ def main() -> int:
         passed += pool.map(lambda job: _job(deadline, *job), jobs)
     if "rates" in parts:
         passed += [_job(end, "speed", device, engine) for engine in (measured, "transformers")]
+    if "cpu" in parts:
+        passed += [_job(end, "host", "cpu", host_size)]
     if "variants" in parts:
         passed += [_time_variants(end, device, shape) for shape in args.shape or shapes[:1]]
     if "workloads" in parts:

@@ -12,3 +12,6 @@ TARGETS = {
     "dotprod": Target("aarch64-unknown-linux-gnu", "generic", "+neon,+dotprod"),
     "neon": Target("aarch64-unknown-linux-gnu", "generic", "+neon"),
 }
+SAPPHIRE_RAPIDS = Target(
+    X86, "sapphirerapids", f"{TARGETS['avx512vnni'].features},+amx-tile,+amx-bf16,+amx-int8", amx=True
+)

@@ -73,6 +73,11 @@ class Coding:
         return self.words * self.slices
 
     @property
+    def record_words(self) -> int:
+        """One group of one row: its integers, their scale, and their scaled sum times what the product needs of it."""
+        return self.operand_words + 2
+
+    @property
     def unpacks_once(self) -> bool:
         """Whether unpacking costs enough for several tiles of rows to share it."""
         return self.slices > 1 and self.operand_bits > 8
@@ -112,3 +117,21 @@ class Coding:
             return sums + low[0] * low[1] + high[0] * high[1]
         name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[width]
         return sums + code.call(f"llvm.x86.{name}", kind, weights.viewed_as(I16).ir, inputs.viewed_as(I16).ir)
+
+
+@dataclass(frozen=True)
+class Bfloat16Coding(Coding):
+    """For AMX, which multiplies bfloat16 as it is, so there are no scales.
+
+    An input becomes two of them: the nearest, and what that leaves. Together they keep 16 of its bits.
+    """
+
+    bits: int = 16
+    operand_bits: int = 16
+
+    @property
+    def record_words(self) -> int:
+        return 2 * self.operand_words
+
+    def read_factors(self, stored: Pointer, group: Value, factors: Pointer) -> None:
+        pass

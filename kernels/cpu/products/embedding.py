@@ -6,8 +6,8 @@ from typing import Any, Generic, NamedTuple
 import torch
 
 from kvferry.kernels.cpu import numerics
-from kvferry.kernels.cpu.emit import F32, I8, I16, I32, Value
-from kvferry.kernels.cpu.products.coding import Coding
+from kvferry.kernels.cpu.emit import F32, I8, I16, I32, Pointer, Value
+from kvferry.kernels.cpu.products.coding import Bfloat16Coding, Coding
 from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM, panel_start
 from kvferry.kernels.cpu.products.scaled_matrix import HALVES
 from kvferry.kernels.cpu.products.scaled_product import WeightArguments
@@ -73,10 +73,15 @@ def _scaled(given: EmbedArguments[Value], more: WeightArguments[Value], entry: V
         first = group * coding.group
         with code.loop(0, code.min(given.width - first, coding.group)) as column:
             lane = operands + (column // per_lane * code.lanes + entry % code.lanes)
-            if coding.in_floats:
-                level = lane.of(F32)[0]
+            if isinstance(coding, Bfloat16Coding):
+                yield first + column, numerics.widen(lane.of(I16)[column % per_lane].trunc(I16), torch.bfloat16)
             else:
-                raised = (lane[0] ^ coding.offset * 0x01010101) << 64 - (column % per_lane + 1) * coding.operand_bits
-                level = raised.shift_signed(64 - coding.operand_bits).sitofp(F32)
-            weight = level * factors[output]
-            yield first + column, weight + factors[width + output] if coding.has_lows else weight
+                weight = _level(lane, column % per_lane, coding) * factors[output]
+                yield first + column, weight + factors[width + output] if coding.has_lows else weight
+
+
+def _level(lane: Pointer, place: Value, coding: Coding) -> Value:
+    if coding.in_floats:
+        return lane.of(F32)[0]
+    raised = (lane[0] ^ coding.offset * 0x01010101) << 64 - (place + 1) * coding.operand_bits
+    return raised.shift_signed(64 - coding.operand_bits).sitofp(F32)

@@ -165,7 +165,7 @@ def _kernel(matrix: CpuMatrix) -> tuple[jit.Generator, int]:
 
 
 def _rounded_width(matrix: ScaledMatrix) -> int:
-    return matrix.groups * scaled_inputs.record_words(matrix.coding)
+    return matrix.groups * matrix.coding.record_words
 
 
 def _round_arguments(x: Tensor, y: Tensor, matrix: ScaledMatrix) -> RoundArguments[Argument]:

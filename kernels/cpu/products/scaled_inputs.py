@@ -1,11 +1,14 @@
 """Prepares the inputs of the scaled product: rounded in groups with a scale each, unless it works in floats."""
 
 from functools import reduce
+from itertools import product
 from typing import Any, Generic, NamedTuple
+
+import torch
 
 from kvferry.kernels.cpu import numerics
 from kvferry.kernels.cpu.emit import F32, I8, I16, I32, I64, Pointer, Value
-from kvferry.kernels.cpu.products.coding import Coding
+from kvferry.kernels.cpu.products.coding import Bfloat16Coding, Coding
 from kvferry.kernels.cpu.products.product import Block
 from kvferry.kernels.cpu.products.scaled_matrix import EXPONENT, LONGEST_WIDE_GROUP
 from kvferry.kernels.cpu.program import OperationCode, T, item_rows
@@ -28,11 +31,6 @@ class ScatterArguments(NamedTuple, Generic[T]):
 class RoutedArguments(NamedTuple, Generic[T]):
     blocks: T
     pairs: T  # the address of the number of rows
-
-
-def record_words(coding: Coding) -> int:
-    """One group of one row: its integers, their scale, and their scaled sum times what the product needs of it."""
-    return coding.operand_words + 2
 
 
 def round_inputs(module: Any, target: Target, coding: Coding, top_k: int = 0) -> None:
@@ -61,8 +59,9 @@ def _round_row(given: RoundArguments[Value], coding: Coding, row: Value, places:
     starts, copied = range(0, coding.group, code.lanes), code.stack(F32, coding.group)
 
     def round_group(source: Pointer, group: Value) -> None:
-        records = [given.y.as_pointer(F32) + (group * rows + place) * record_words(coding) for place in places]
-        _write_records([(source + at).load() for at in starts], coding, records)
+        records = [given.y.as_pointer(F32) + (group * rows + place) * coding.record_words for place in places]
+        write = _write_parts if isinstance(coding, Bfloat16Coding) else _write_records
+        write([(source + at).load() for at in starts], coding, records)
 
     if coding.ordered:
         with code.loop(0, given.groups) as group:
@@ -79,6 +78,14 @@ def _round_row(given: RoundArguments[Value], coding: Coding, row: Value, places:
             column = whole * coding.group + at
             (copied + at).store((x + column).load(code.lane_numbers(column) < given.inputs.trunc(I32)))
         round_group(copied, whole)
+
+
+def _write_parts(values: list[Value], coding: Coding, records: list[Pointer]) -> None:
+    for index, value in enumerate(values):
+        nearest = numerics.narrow(value, torch.bfloat16)
+        rest = numerics.narrow(value - numerics.widen(nearest, torch.bfloat16), torch.bfloat16)
+        for record, (part, operands) in product(records, enumerate((nearest, rest))):
+            (record.of(I16) + (part * coding.group + index * value.code.lanes)).store(operands)
 
 
 def _write_records(values: list[Value], coding: Coding, records: list[Pointer]) -> None:

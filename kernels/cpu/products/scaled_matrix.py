@@ -8,7 +8,7 @@ from memory as one does.
 import torch
 from torch import Tensor
 
-from kvferry.kernels.cpu.products.coding import Coding
+from kvferry.kernels.cpu.products.coding import Bfloat16Coding, Coding
 from kvferry.kernels.cpu.products.matrix import VECTORS_PER_ITEM, Arena, CpuMatrix
 from kvferry.kernels.quantization import SMALLEST_SCALE, Rounded, grouped, quantize
 
@@ -72,6 +72,15 @@ class IntegerMatrix(ScaledMatrix):
         levels, *factors = _as_int16(rows, self.coding) if self.coding.bits == 16 else quantize(rows, self.coding.bits)
         places = self.fill_levels(first, levels, part)
         self._factors[places] = torch.cat([each for each in factors if each is not None], -1).bfloat16()
+
+
+class Bfloat16Matrix(ScaledMatrix):
+    def __init__(self, outputs: int, inputs: int, gated: bool, lanes: int, arena: Arena) -> None:
+        super().__init__(outputs, inputs, torch.bfloat16, gated, lanes, Bfloat16Coding(), inputs, arena)
+        self.factors = torch.empty(self.items, 0)
+
+    def fill(self, first: int, rows: Tensor, part: int = 0) -> None:
+        self.fill_levels(first, grouped(rows.to(self.dtype), self.coding.group).bfloat16().view(torch.int16), part)
 
 
 def _as_int16(weights: Tensor, coding: Coding) -> Rounded:

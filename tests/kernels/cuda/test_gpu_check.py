@@ -36,6 +36,7 @@ def test_a_rehearsal_passes_a_sound_back_end_and_fails_a_wrong_one(tmp_path):
         r"prefill \d+ tokens/s: \d+%",
         r"swap [\d.]+ GB/s",
         "transformers 5",
+        r"cpu +int8, tokens/s: single [\d.]+, batch32",
     ):
         assert re.search(figure, run.stdout), run.stdout
 
