@@ -1,7 +1,9 @@
 """The arguments and output of `kvferry bench`."""
 
 import argparse
+import contextlib
 import json
+import math
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,14 +11,18 @@ from typing import Any
 from kvferry.deployments.bench import agent
 from kvferry.deployments.bench.report import Figures, format_figures, summarize
 from kvferry.deployments.bench.workloads import (
+    ALL_WORKLOADS,
+    DEFAULT_RATE,
     DEFAULT_VOCAB_SIZE,
     GPU_WORKLOADS,
+    LATENCY_WORKLOADS,
     WORKLOADS,
     BenchError,
     Generate,
     Workload,
     checked_names,
     measure,
+    select_workloads,
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,7 +53,14 @@ def add_workload_arguments(parser: argparse.ArgumentParser, more: Sequence[str] 
         nargs="+",
         default=list(WORKLOADS),
         metavar="NAME",
-        help=f"any of {', '.join([*WORKLOADS, *more])} (default: {' '.join(WORKLOADS)})",
+        help=f"any of {', '.join([*WORKLOADS, *LATENCY_WORKLOADS, *more])} (default: {' '.join(WORKLOADS)})",
+    )
+    parser.add_argument(
+        "--request-rate",
+        type=_rate,
+        default=DEFAULT_RATE,
+        metavar="N",
+        help="requests a second in the steady workload (default: %(default)s)",
     )
     parser.add_argument(
         "--rounds", type=_positive, default=3, metavar="N", help="report the median of N rounds (default: %(default)s)"
@@ -72,12 +85,12 @@ def run(args: argparse.Namespace, engine_settings: dict[str, Any]) -> int:
 
 def _measure(args: argparse.Namespace, engine_settings: dict[str, Any]) -> dict[str, Any]:
     """Imports are late: the engine's is slow."""
-    known = WORKLOADS | GPU_WORKLOADS
-    names = checked_names(args.workloads, [*known, agent.NAME])
-    workloads = [known[name] for name in names if name in known]
+    names = checked_names(args.workloads, [*ALL_WORKLOADS, agent.NAME])
+    workloads = select_workloads([name for name in names if name != agent.NAME], args.request_rate)
     if args.url is None:
-        if args.api_key or agent.NAME in names:
-            what = "--api-key" if args.api_key else "The agent workload"
+        served = [name for name in names if name == agent.NAME or ALL_WORKLOADS[name].rate]
+        if args.api_key or served:
+            what = "--api-key" if args.api_key else f"The {served[0]} workload"
             raise BenchError(f"{what} is for a server. Add --url, or leave it out.")
         from kvferry.deployments.bench.in_process import InProcessTarget
 
@@ -108,3 +121,10 @@ def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of 1 or more, not {text!r}")
     return int(text)
+
+
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")

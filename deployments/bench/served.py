@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -28,8 +29,12 @@ class Streamed(NamedTuple):
     """Times are seconds since the request was sent."""
 
     raw: bytes
-    first_token_s: float
+    deliveries_s: list[float]
     finished_s: float
+
+    @property
+    def first_token_s(self) -> float:
+        return self.deliveries_s[0] if self.deliveries_s else self.finished_s
 
 
 class ServedTarget:
@@ -40,12 +45,16 @@ class ServedTarget:
         self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
         self.model = model or asyncio.run(self._first_model())
 
-    def generate(self, prompts: list[list[int]], output_tokens: int | list[int], **sampling: Any) -> list[Completion]:
+    def generate(
+        self, prompts: list[list[int]], output_tokens: int | list[int], rate: float = math.inf, **sampling: Any
+    ) -> list[Completion]:
         common = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}} | sampling
         pairs = zip(prompts, each_output(output_tokens, len(prompts)), strict=True)
         bodies = [common | {"prompt": prompt, "max_tokens": tokens} for prompt, tokens in pairs]
-        streams = self.stream_all("/v1/completions", bodies, b'"choices"')
-        return [Completion(_tokens_in_usage(each.raw), each.first_token_s, each.finished_s) for each in streams]
+        streams = asyncio.run(self._stream_all("/v1/completions", bodies, b'"text"', rate))
+        return [
+            Completion.delivered(_tokens_in_usage(each.raw), each.deliveries_s or [each.finished_s]) for each in streams
+        ]
 
     async def _first_model(self) -> str:
         async with self._session() as session, session.get(f"{self._url}/v1/models") as response:
@@ -59,9 +68,14 @@ class ServedTarget:
         """Post them all at once. A stream's first token has come when it holds `token_mark`."""
         return asyncio.run(self._stream_all(path, bodies, token_mark))
 
-    async def _stream_all(self, path: str, bodies: list[dict[str, Any]], token_mark: bytes) -> list[Streamed]:
+    async def _stream_all(
+        self, path: str, bodies: list[dict[str, Any]], token_mark: bytes, rate: float = math.inf
+    ) -> list[Streamed]:
         async with self._session() as session:
-            streams = [asyncio.create_task(self._stream(session, path, body, token_mark)) for body in bodies]
+            streams = [
+                asyncio.create_task(self._stream(session, path, body, token_mark, number / rate))
+                for number, body in enumerate(bodies)
+            ]
             try:
                 return await asyncio.gather(*streams)
             finally:  # after one failure, don't leave the others on a closed session
@@ -70,19 +84,19 @@ class ServedTarget:
                 await asyncio.gather(*streams, return_exceptions=True)
 
     async def _stream(
-        self, session: aiohttp.ClientSession, path: str, body: dict[str, Any], token_mark: bytes
+        self, session: aiohttp.ClientSession, path: str, body: dict[str, Any], token_mark: bytes, delay_s: float
     ) -> Streamed:
-        raw = bytearray()
-        first_token_s = 0.0
+        raw, deliveries_s = bytearray(), []
+        await asyncio.sleep(delay_s)
         sent = time.perf_counter()
         async with session.post(self._url + path, json=body | {"model": self.model, "stream": True}) as response:
             await _check_status(response)
             # The client shares cores with the server, so it only gathers bytes until the stream ends.
             async for chunk in response.content.iter_any():
                 raw += chunk
-                if not first_token_s and token_mark in raw:
-                    first_token_s = time.perf_counter() - sent
-        return Streamed(bytes(raw), first_token_s, time.perf_counter() - sent)
+                if raw.find(token_mark, max(0, len(raw) - len(chunk) - len(token_mark) + 1)) >= 0:
+                    deliveries_s.append(time.perf_counter() - sent)
+        return Streamed(bytes(raw), deliveries_s, time.perf_counter() - sent)
 
     @asynccontextmanager
     async def _session(self) -> AsyncIterator[aiohttp.ClientSession]:

@@ -2,11 +2,13 @@
 
 import random
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 # Prompts use ids that nearly every model has, so that a server need not tell its vocabulary.
 DEFAULT_VOCAB_SIZE = 32_000
+DEFAULT_RATE = 1.0
 
 
 class BenchError(Exception):
@@ -15,7 +17,7 @@ class BenchError(Exception):
 
 @dataclass(frozen=True)
 class Workload:
-    """Requests that are all sent at once."""
+    """Requests that are all sent at once, unless it has a `rate`."""
 
     name: str
     requests: int
@@ -24,6 +26,7 @@ class Workload:
     shared_tokens: int = 0  # a prefix of every prompt, sent once before the clock starts
     sampling: Mapping[str, float] = field(default_factory=dict, hash=False)  # by vLLM's names; greedy without any
     varied: bool = False  # its lengths vary as those of chats do, up to the two above
+    rate: float | None = None  # requests a second, evenly spaced
 
     def lengths(self) -> list[tuple[int, int]]:
         """Each request's own prompt tokens and output tokens. They are the same in every run."""
@@ -43,6 +46,11 @@ class Completion:
     output_tokens: int
     first_token_s: float
     finished_s: float
+    pauses_s: tuple[float, ...] = ()  # between one delivery of tokens and the next, where the caller sees them
+
+    @classmethod
+    def delivered(cls, output_tokens: int, times_s: Sequence[float]) -> "Completion":
+        return cls(output_tokens, times_s[0], times_s[-1], tuple(later - before for before, later in pairwise(times_s)))
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,8 @@ class Round:
 
 
 # `generate(prompts, output_tokens)` sends all prompts at once, greedy and past end-of-sequence. For `GPU_WORKLOADS` it
-# also has to take a list with each prompt's output tokens, and a workload's `sampling` as keywords.
+# also has to take a list with each prompt's output tokens, and a workload's `sampling` as keywords. For a workload with
+# a `rate`, it has to take that as a keyword too.
 Generate = Callable[..., list[Completion]]
 
 WORKLOADS = {
@@ -70,6 +79,14 @@ WORKLOADS = {
         Workload("batch32", requests=32, prompt_tokens=128, output_tokens=128),
         Workload("long", requests=1, prompt_tokens=1024, output_tokens=16),
         Workload("prefix", requests=16, prompt_tokens=32, output_tokens=32, shared_tokens=1024),
+    )
+}
+
+LATENCY_WORKLOADS = {
+    workload.name: workload
+    for workload in (
+        Workload("long4k", requests=1, prompt_tokens=4096, output_tokens=16),
+        Workload("steady", requests=16, prompt_tokens=128, output_tokens=64, rate=DEFAULT_RATE),
     )
 }
 
@@ -88,6 +105,8 @@ GPU_WORKLOADS = {
     )
 }
 
+ALL_WORKLOADS = WORKLOADS | LATENCY_WORKLOADS | GPU_WORKLOADS
+
 # Engines compile and allocate on first use, differently for a batch and a lone sequence.
 _WARM_UP = (
     Workload("warm-up", requests=8, prompt_tokens=64, output_tokens=8),
@@ -95,8 +114,10 @@ _WARM_UP = (
 )
 
 
-def select_workloads(names: Iterable[str], known: Mapping[str, Workload] = WORKLOADS) -> list[Workload]:
-    return [known[name] for name in checked_names(names, known)]
+def select_workloads(names: Iterable[str], rate: float = DEFAULT_RATE) -> list[Workload]:
+    """`rate` is for those that have one."""
+    chosen = (ALL_WORKLOADS[name] for name in checked_names(names, ALL_WORKLOADS))
+    return [replace(each, rate=rate) if each.rate else each for each in chosen]
 
 
 def checked_names(entries: Iterable[str], known: Collection[str]) -> list[str]:
@@ -131,8 +152,9 @@ def _run_round(generate: Generate, workload: Workload, vocab_size: int) -> Round
     outputs = [output for _, output in lengths] if workload.varied else workload.output_tokens
     if shared:
         generate([shared], 1)
+    pacing = {"rate": workload.rate} if workload.rate else {}
     start = time.perf_counter()
-    completions = generate(prompts, outputs, **workload.sampling)
+    completions = generate(prompts, outputs, **workload.sampling, **pacing)
     wall_s = time.perf_counter() - start
     _check_lengths(workload, completions)
     return Round(workload, wall_s, completions)

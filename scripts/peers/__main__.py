@@ -9,14 +9,14 @@ from pathlib import Path
 from statistics import median
 
 from kvferry.deployments.bench.command import add_workload_arguments
-from kvferry.deployments.bench.report import Figures, markdown_table
-from kvferry.deployments.bench.workloads import BenchError, Workload, select_workloads
+from kvferry.deployments.bench.report import LATENCIES, Figures, Latency, format_latency, markdown_table
+from kvferry.deployments.bench.workloads import ALL_WORKLOADS, BenchError, Workload, select_workloads
 from peers import llama_cpp, openvino_genai, ours
 from peers.builds import CACHE
 from peers.chart import draw_chart
 from peers.contender import Contender
 from peers.hardware import describe_hardware
-from peers.models import MODELS, SMOLLM2, Model
+from peers.models import MODELS, SMOLLM2, SMOLLM2_LARGER, Model
 
 ENGINES: dict[str, Callable[[Model], Contender]] = {
     "kvferry": ours.set_up_in_process,
@@ -50,7 +50,7 @@ def parse_arguments() -> argparse.Namespace:
         "--engines",
         nargs="+",
         metavar="NAME",
-        help=f"any of {', '.join(ENGINES)} (default: all, but OpenVINO only for {SMOLLM2.name})",
+        help=f"any of {', '.join(ENGINES)} (default: all, but OpenVINO only for dense models)",
     )
     add_workload_arguments(parser)
     parser.add_argument("--setup-only", action="store_true", help=f"build the peers in {CACHE}, and measure nothing")
@@ -58,7 +58,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the 16-bit engines here, as SVG")
     args = parser.parse_args()
     args.model = MODELS[args.model]
-    entries = args.engines or [name for name in ENGINES if args.model == SMOLLM2 or "openvino" not in name]
+    is_dense = args.model in (SMOLLM2, SMOLLM2_LARGER)
+    entries = args.engines or [name for name in ENGINES if is_dense or "openvino" not in name]
     args.engines = list(dict.fromkeys(name for entry in entries for name in entry.split(",")))
     if unknown := [name for name in args.engines if name not in ENGINES]:
         parser.error(f"There is no engine named {unknown[0]!r}. Choose from {', '.join(ENGINES)}.")
@@ -92,9 +93,30 @@ def take_turns(contenders: dict[str, Contender], workloads: list[Workload], roun
 
 def medians(rounds: Rounds, figure: Callable[[Figures], float]) -> Table:
     return {
-        name: {workload: median(figure(each[workload]) for each in own) for workload in own[0]}
+        name: {
+            workload: median(figure(each[workload]) for each in own)
+            for workload in own[0]
+            if not ALL_WORKLOADS[workload].rate  # its rate of tokens only follows from that of requests
+        }
         for name, own in rounds.items()
     }
+
+
+def latency_table(rounds: Rounds) -> str:
+    """Each figure is the median of the rounds'."""
+
+    def middle(latencies: list[Latency | None]) -> Latency | None:
+        known = [(each["median"], each["p99"], each["max"]) for each in latencies if each]
+        usual, p99, most = map(median, zip(*known, strict=True)) if known else (0, 0, 0)
+        return Latency(median=usual, p99=p99, max=most) if known else None
+
+    rows = [
+        [f"{workload}: {name}", *(format_latency(middle([each[workload][key] for each in own])) for key in LATENCIES)]
+        for workload in ALL_WORKLOADS
+        for name, own in rounds.items()
+        if workload in own[0]
+    ]
+    return markdown_table(["Workload", *LATENCIES.values()], rows)
 
 
 def ratios_to_faster_peer(speeds: Table) -> Table:
@@ -114,8 +136,7 @@ def report(contenders: dict[str, Contender], rounds: Rounds, args: argparse.Name
     rows += [[f"{name} / faster peer", *(f"{ratio:.2f}x" for ratio in ratios[name].values())] for name in ratios]
     print(f"{args.model.label}: output tokens per second, median of {args.rounds}, on {hardware}.\n")
     print(markdown_table(["Engine", *workloads], rows))
-    waits = [[name, *(f"{wait:,.0f}" for wait in own.values())] for name, own in first_tokens.items()]
-    print(f"\n{markdown_table(['First token, ms', *workloads], waits)}")
+    print(f"\n{latency_table(rounds)}")
     if args.chart:
         args.chart.write_text(draw_chart(speeds))
     if args.json:
@@ -124,6 +145,7 @@ def report(contenders: dict[str, Contender], rounds: Rounds, args: argparse.Name
                 "label": contenders[name].label,
                 "tokens_per_second": speeds[name],
                 "first_token_ms": first_tokens[name],
+                "figures": rounds[name],
                 "rounds": {each: [one[each]["tokens_per_second"] for one in rounds[name]] for each in workloads},
             }
             for name in speeds
@@ -135,7 +157,7 @@ def report(contenders: dict[str, Contender], rounds: Rounds, args: argparse.Name
 def main() -> int:
     args = parse_arguments()
     try:
-        workloads = select_workloads(args.workloads)
+        workloads = select_workloads(args.workloads, args.request_rate)
         contenders = {name: ENGINES[name](args.model) for name in args.engines}
         if args.model.trained:
             for contender in contenders.values():

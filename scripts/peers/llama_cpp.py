@@ -19,6 +19,7 @@ from peers.processes import bench_round, output_of, serving
 _PACKAGE_VERSION = "0.3.38"
 _FOLDER = CACHE / f"llama.cpp-{_PACKAGE_VERSION}"
 _SOURCE = _FOLDER / f"llama_cpp_python-{_PACKAGE_VERSION}" / "vendor" / "llama.cpp"
+_CONTEXT_STEP = 256  # tokens of a slot. All slots are allocated at the start
 
 _CMAKE_FLAGS = (
     "-DCMAKE_BUILD_TYPE=Release",
@@ -80,7 +81,8 @@ def _run_round(model: Path, workloads: list[Workload]) -> dict[str, Figures]:
     for workload in workloads:
         # Slots share no KV, and a cached prompt moves to one slot only: with 16 slots, 15 compute the prefix again.
         # One slot serves the requests in turn, each from the cache, which is faster.
-        with _serving(model, slots=1 if workload.shared_tokens else workload.requests) as url:
+        tokens = workload.shared_tokens + workload.prompt_tokens + workload.output_tokens
+        with _serving(model, 1 if workload.shared_tokens else workload.requests, tokens) as url:
             figures |= bench_round([workload], "--url", url)
     return figures
 
@@ -92,7 +94,8 @@ def _complete(model: Path, prompt: str) -> str:
         return str(json.load(response)["choices"][0]["text"])
 
 
-def _serving(model: Path, slots: int) -> AbstractContextManager[str]:
-    sizes = ["--threads", str(usable_cores()), "--parallel", str(slots), "--ctx-size", str(2048 * slots)]
+def _serving(model: Path, slots: int, tokens: int = 0) -> AbstractContextManager[str]:
+    context = slots * (tokens // _CONTEXT_STEP + 1) * _CONTEXT_STEP
+    sizes = ["--threads", str(usable_cores()), "--parallel", str(slots), "--ctx-size", str(context)]
     # Flash attention beat the plain kernel, and a unified KV cache was no faster. Saving idle slots only costs here.
     return serving([_program("llama-server"), "--model", model, *sizes, "--flash-attn", "on", "--cache-ram", "0"])

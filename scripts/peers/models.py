@@ -1,4 +1,4 @@
-"""The models that the engines are compared on: a dense one, one with routed experts, and a hybrid."""
+"""The models that the engines are compared on: two dense ones, one with routed experts, and a hybrid."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ from kvferry.deployments.bench.command import DEFAULT_MODEL
 from kvferry.deployments.bench.workloads import BenchError
 from peers.builds import CACHE
 
+LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 QWEN3_5_SHAPE = {
     "vocab_size": 248320,
@@ -68,8 +69,9 @@ def _random_hybrid() -> Path:
 
 
 SMOLLM2 = Model("smollm2", DEFAULT_MODEL, partial(_downloaded, DEFAULT_MODEL))
+SMOLLM2_LARGER = Model("smollm2-1.7b", LARGER, partial(_downloaded, LARGER))
 EXPERTS = Model("granite", GRANITE, partial(_downloaded, GRANITE))
 HYBRID = Model(
     "qwen3.5", "Qwen3.5-0.8B's shape, with random weights", _random_hybrid, trained=False, gguf_flags=("--no-mtp",)
 )
-MODELS = {model.name: model for model in (SMOLLM2, EXPERTS, HYBRID)}
+MODELS = {model.name: model for model in (SMOLLM2, SMOLLM2_LARGER, EXPERTS, HYBRID)}

@@ -12,7 +12,7 @@ from kvferry.deployments.bench.workloads import Workload
 from peers.builds import CACHE, Command, build_once, environment, export_environment
 from peers.contender import Contender
 from peers.models import Model
-from peers.processes import output_of
+from peers.processes import output_of, workload_flags
 
 _VERSION = "2026.4.1"
 _PINS = (f"openvino-genai=={_VERSION}.0", f"openvino-tokenizers=={_VERSION}.0", f"openvino=={_VERSION}")
@@ -32,8 +32,7 @@ def _python() -> Path:
 
 
 def _run_round(folder: Path, workloads: list[Workload]) -> dict[str, Figures]:
-    names = [workload.name for workload in workloads]
-    figures: dict[str, Figures] = json.loads(_drive(folder, "--workloads", *names))
+    figures: dict[str, Figures] = json.loads(_drive(folder, *workload_flags(workloads)))
     return figures
 
 

@@ -28,8 +28,13 @@ def set_up_served(model: Model) -> Contender:
 
 
 def _in_process(label: str, model: Model, *flags: str) -> Contender:
-    folder = str(model.checkpoint())
-    return Contender(f"kvferry {version('kvferry')}, {label}", lambda workloads: bench_round(workloads, folder, *flags))
+    return Contender(f"kvferry {version('kvferry')}, {label}", partial(_own_round, [str(model.checkpoint()), *flags]))
+
+
+def _own_round(arguments: list[str], workloads: list[Workload]) -> dict[str, Figures]:
+    """`LLM` takes its prompts all at once, so it sits out a workload with a rate."""
+    at_once = [each for each in workloads if not each.rate]
+    return bench_round(at_once, *arguments) if at_once else {}
 
 
 def _served_round(folder: Path, workloads: list[Workload]) -> dict[str, Figures]:

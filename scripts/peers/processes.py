@@ -33,10 +33,14 @@ def output_of(command: Command, env: Mapping[str, str] | None = None) -> str:
     return done.stdout
 
 
+def workload_flags(workloads: list[Workload]) -> list[str]:
+    rates = [f"--request-rate={each.rate}" for each in workloads if each.rate]
+    return [*rates, "--workloads", *(each.name for each in workloads)]
+
+
 def bench_round(workloads: list[Workload], *flags: str) -> dict[str, Figures]:
     """One round of `kvferry bench`."""
-    names = [workload.name for workload in workloads]
-    printed = output_of([KVFERRY, "bench", "--json", "--rounds", "1", *flags, "--workloads", *names])
+    printed = output_of([KVFERRY, "bench", "--json", "--rounds", "1", *flags, *workload_flags(workloads)])
     figures: dict[str, Figures] = json.loads(printed)["workloads"]
     return figures
 

@@ -6,9 +6,9 @@ from statistics import median
 
 from kvferry.deployments.bench.command import DEFAULT_MODEL
 from kvferry.deployments.bench.workloads import BenchError
+from peers.models import LARGER
 
 DRAFTS, ROUNDS, REPLY_TOKENS = 8, 3, 128
-LARGE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LARGE_REPLY_TOKENS, LARGE_SECONDS = 64, 60  # no prompt is begun after that long
 PASSAGES = [
     "The ferry leaves the north pier at twenty past six, and calls at both islands before noon. Cars must be in the "
@@ -83,7 +83,7 @@ def with_a_draft_model() -> None:
 
     params = SamplingParams(temperature=0, max_tokens=LARGE_REPLY_TOKENS)
     config = {"model": DEFAULT_MODEL, "num_speculative_tokens": DRAFTS}
-    with LLM(LARGE_MODEL, speculative_config=config, kv_cache_size="1GiB", max_model_len=2048) as llm:
+    with LLM(LARGER, speculative_config=config, kv_cache_size="1GiB", max_model_len=2048) as llm:
         assert llm.tokenizer
         llm.generate("Hello", SamplingParams(temperature=0, max_tokens=4), use_tqdm=False)
         before, seconds, tokens = llm.counters, {0: 0.0, DRAFTS: 0.0}, 0

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -145,8 +146,25 @@ def test_figures_are_medians_of_rounds_and_of_requests() -> None:
     rounds = [Round(WORKLOADS["long"], wall_s, [Completion(16, wall_s - 0.3, wall_s)]) for wall_s in (8.0, 1.0, 2.0)]
     figures = summarize(rounds)["long"]
     assert figures["tokens_per_second"] == 8
-    assert figures["first_token_ms"] == {"median": 1700, "max": 7700}
-    assert figures["between_tokens_ms"]["median"] == 20
+    assert figures["first_token_ms"] == {"median": 1700, "p99": 7700, "max": 7700}
+    assert figures["between_tokens_ms"]["median"] == 20 and figures["pause_ms"] is None
+
+
+def test_pauses_are_counted_one_by_one_and_their_99th_percentile_is_not_the_longest() -> None:
+    times = list(accumulate([1.0, *[0.01] * 197, 0.2, 0.3, 5.0]))
+    figures = summarize([Round(WORKLOADS["long"], 9.0, [Completion.delivered(201, times)])])["long"]
+    assert figures["pause_ms"] == {"median": 10, "p99": 200, "max": 5000}
+    assert figures["first_token_ms"]["median"] == 1000
+
+
+def test_steady_requests_are_sent_at_the_rate_and_need_a_server(
+    server: FakeServer, capsys: pytest.CaptureFixture[str]
+) -> None:
+    assert bench("--url", server.url, "--workloads", "steady", "--request-rate", "40", "--rounds", "1", "--json") == 0
+    # Its last request is due after 15/40 s, and a slow machine can only lower the rate.
+    assert json.loads(capsys.readouterr().out)["workloads"]["steady"]["tokens_per_second"] < 16 * 64 / (15 / 40)
+    assert bench("--workloads", "steady") == 1
+    assert "The steady workload is for a server. Add --url" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
