@@ -19,8 +19,8 @@ def with_fewest_ranks(resolved: ResolvedConfig, memory: int) -> ResolvedConfig:
     """`memory` is that of one device. `resolved` is for one rank."""
     if resolved.platform.in_host_memory:  # more ranks would share the same memory
         return resolved
-    problem = "its cache would be too small to be of use"
-    for ranks in range(1, MOST_RANKS + 1):
+    problem = f"its weights alone take {format_size(resolved.weight_bytes[0])}"
+    for ranks in range(max(1, resolved.weight_bytes[0] // memory), MOST_RANKS + 1):  # sizing each number is slow
         try:
             split = resolved.split(ranks)
         except ConfigError:  # the model or the device doesn't allow this number
@@ -29,6 +29,7 @@ def with_fewest_ranks(resolved: ResolvedConfig, memory: int) -> ResolvedConfig:
             if _has_useful_cache(split.sized_for(memory), memory):
                 logger.info("tensor_parallel_size is %d, for devices of %s.", ranks, format_size(memory))
                 return split
+            problem = "its cache would be too small to be of use"
         except ConfigError as error:
             problem = str(error).rstrip(".")
     raise ConfigError(

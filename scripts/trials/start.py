@@ -2,25 +2,33 @@
 
 import contextlib
 import importlib
+import sys
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from statistics import median
 
 import psutil
 
 from kvferry.deployments.bench.command import DEFAULT_MODEL
+from peers.processes import serving
 from trials.footprint import in_fresh_process
 from trials.servers import served
 
 ROUNDS = 3
-IDLE_SECONDS = 10
+SETTLING_SECONDS, IDLE_SECONDS = 2, 10
 
 
 def second_start() -> None:
     """Each first round is left out."""
     in_process = [in_fresh_process(_llm) for _ in range(1 + ROUNDS)][1:]
     print(f"LLM: {median(in_process):.1f} s from the import of torch and transformers to a first token.")
-    seconds, cores = map(median, zip(*[_server() for _ in range(1 + ROUNDS)][1:], strict=True))
-    print(f"kvferry serve: {seconds:.1f} s to a healthy server, which then idles at {cores:.2f} of a core.")
+    bare, ours = partial(serving, [sys.executable, "-m", "trials.bare_app"]), partial(served, model=DEFAULT_MODEL)
+    rounds = [(*_server(bare), *_server(ours)) for _ in range(1 + ROUNDS)][1:]
+    bare_seconds, bare_cores, seconds, cores = map(median, zip(*rounds, strict=True))
+    print(f"A bare Serve application: {bare_seconds:.1f} s to healthy, and then {bare_cores:.2f} of a core.")
+    print(f"kvferry serve: {seconds:.1f} s ({seconds / bare_seconds:.2f}x), and then {cores:.2f} of a core.")
 
 
 def _llm() -> float:
@@ -33,10 +41,12 @@ def _llm() -> float:
     return time.perf_counter() - start
 
 
-def _server() -> tuple[float, float]:
+def _server(started: Callable[[], AbstractContextManager[object]]) -> tuple[float, float]:
     start = time.perf_counter()
-    with served(model=DEFAULT_MODEL):
-        seconds, before = time.perf_counter() - start, _cpu_seconds()
+    with started():
+        seconds = time.perf_counter() - start
+        time.sleep(SETTLING_SECONDS)
+        before = _cpu_seconds()
         time.sleep(IDLE_SECONDS)
         return seconds, sum(used - before.get(pid, 0) for pid, used in _cpu_seconds().items()) / IDLE_SECONDS
 

@@ -67,6 +67,7 @@ def test_nothing_has_been_removed(kind):
     assert set(recorded(kind)) - set(surface.WITHOUT_A_SERVER[kind]()) == set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", surface.WITH_A_SERVER)
 def test_nothing_has_been_removed_from_the_server(kind, server):
     assert set(recorded(kind)) - set(surface.WITH_A_SERVER[kind](server)) == set()
@@ -110,6 +111,7 @@ def test_every_unit_opens():
         assert values[-1, :, -1, -1, -4:].flatten().tolist() == pytest.approx(then["corner"], abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", TOLERANCES)
 def test_the_disk_tier_gives_hits_with_the_right_logits(server, encoding):
     prompt = recorded("units")["prompts"][encoding]

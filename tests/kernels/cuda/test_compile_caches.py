@@ -80,11 +80,10 @@ def test_the_users_hub_token_and_downloads_are_found(tmp_path, home, given, fold
     assert answers == ["made-up", str(home / folder / "hub")]
 
 
-def test_the_launcher_follows_the_variables_of_a_config(home, monkeypatch):
+def test_the_launcher_follows_the_variables_of_a_config(home, monkeypatch, tmp_path):
     seen = {}
     monkeypatch.setattr(launcher, "_serve", lambda *_: seen.update(os.environ))
-    monkeypatch.setattr(launcher, "_end_cluster", lambda: None)
-    monkeypatch.setattr(launcher.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(launcher, "supervise", lambda serve: serve(tmp_path))
     given = {"KVFERRY_CACHE_DIR": "~/ours", "CUDA_CACHE_PATH": "/theirs", FLASH_ATTENTION_SWITCH: "0"}
     launcher.launch(ServeFile({"model": "some/model"}, env=given), "127.0.0.1", 0, 0)
     assert seen["HOME"] != str(home) and seen["KVFERRY_CACHE_DIR"] == str(home / "ours")

@@ -127,13 +127,14 @@ def test_bfloat16_is_the_default_only_on_a_processor_that_has_it(monkeypatch):
 
 @slow
 def test_a_u8_cache_is_swapped_and_shipped_without_loss():
+    """With heads of 24. On AVX2, OpenVINO decodes heads of 12 wrongly in u8, and the self-test refuses them."""
     request = Request("r", random_prompt(90, seed=5)["prompt_token_ids"], greedy(8, seed=0), frozenset(), {0: []})
     with (
-        load(tiny("qwen2"), kv_cache_dtype="u8") as cramped,
-        load(tiny("qwen2"), kv_cache_dtype="u8", num_kv_blocks=40, block_size=64) as roomy,
+        load(tiny("qwen3"), kv_cache_dtype="u8") as cramped,
+        load(tiny("qwen3"), kv_cache_dtype="u8", num_kv_blocks=40, block_size=64) as roomy,
     ):
         outputs = run_requests(cramped)
-        assert 1e-3 < max(largest_error(judge(tiny("qwen2")), output) for output in outputs) < 0.15
+        assert 1e-3 < max(largest_error(judge(tiny("qwen3")), output) for output in outputs) < 0.15
 
         source, target = cramped.engine, roomy.engine
         travelled = join({"source": source, "target": target})
