@@ -73,27 +73,33 @@ class _Attention:
     def generate(self) -> None:
         code, span, group = self.code, self.span, self.span.layer.heads_per_kv
         for first, count in row_tiles(code, span.first_row * group, span.end_row * group, BAND):
-            with code.loop(0, count) as query:
-                self._begin(query, first + query)
-            self.oldest, self.newest = self._oldest_seen(0), self.positions[count - 1]
-            with code.loop(self.oldest - self.oldest % STRETCH, self.newest + 1, STRETCH) as self.stretch:
-                for start in self._pieces():
-                    with code.when(count <= TILE_ROWS):
-                        self._score_in_place(start, count)
-                    with code.when(count > TILE_ROWS):
-                        self._score_widened(start, count)
-                with code.loop(0, count) as query:
-                    self._soften(query)
-                for start in self._pieces():
-                    with code.when(count <= TILE_ROWS):
-                        self._gather_in_place(start, count)
-                    with code.when(count > TILE_ROWS):
-                        self._gather_widened(start, count)
+            with code.abandonable():
+                self._attend(first, count)
             with code.loop(0, count) as query:
                 total = (self.totals + query * code.lanes).load().fold(Value.__add__)
                 result = self.given.result.as_pointer(F32) + self._place(first + query)
                 for at, mask in code.vectors(self.dim):
                     (result + at).store((self.sums + (query * self.padded + at)).load() * (1.0 / total), mask)
+
+    def _attend(self, first: Value, count: Value) -> None:
+        """One band's sums and totals."""
+        code = self.code
+        with code.loop(0, count) as query:
+            self._begin(query, first + query)
+        self.oldest, self.newest = self._oldest_seen(0), self.positions[count - 1]
+        with code.loop(self.oldest - self.oldest % STRETCH, self.newest + 1, STRETCH) as self.stretch:
+            for start in self._pieces():
+                with code.when(count <= TILE_ROWS):
+                    self._score_in_place(start, count)
+                with code.when(count > TILE_ROWS):
+                    self._score_widened(start, count)
+            with code.loop(0, count) as query:
+                self._soften(query)
+            for start in self._pieces():
+                with code.when(count <= TILE_ROWS):
+                    self._gather_in_place(start, count)
+                with code.when(count > TILE_ROWS):
+                    self._gather_widened(start, count)
 
     def _begin(self, query: Value, number: Value) -> None:
         code, source = self.code, self.given.queries.as_pointer(F32) + self._place(number)

@@ -157,6 +157,14 @@ class Pointer:
         before = self.code.builder.atomic_rmw(operation, self.ir, self.code.value(operand).ir, "seq_cst")
         return Value(self.code, before)
 
+    def replace_if(self, expected: Value, new: int) -> Value:
+        """An atomic compare-and-swap. Returns whether it took place."""
+        pair = self.code.builder.cmpxchg(self._typed(), expected.ir, I64(new), "seq_cst")
+        return Value(self.code, self.code.builder.extract_value(pair, 1))
+
+    def _typed(self) -> Any:
+        return self.code.builder.inttoptr(self.address.ir, I64.as_pointer())  # llvmlite's cmpxchg wants a pointee
+
 
 class Variable:
     """A value that changes inside a loop or a branch. LLVM keeps it in a register."""

@@ -1,12 +1,14 @@
 """Programs: lists of operations that the thread pool runs in one call from Python.
 
 An operation is cut into items that may run in any order. It is a function named `run` of
-(its arguments, the step, an item number).
+(its arguments, the step, an item number, its thread's `Hand`).
 """
 
 import struct
 from array import array
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -44,6 +46,15 @@ class Step(NamedTuple, Generic[T]):
     rows_by_adapter: T  # int32: the rows in order of slot
     adapter_blocks: T  # int32 [block, slot|first|end], as places in that order
     adapter_block_count: T
+
+
+class Hand(IntEnum):
+    """Words that say what a thread is working on."""
+
+    TICKET = 0  # names its item, until another thread has taken that over
+    OFFER = 1  # the ticket while the item may be taken over, and otherwise 0
+    CLOCK = 2  # the id of the clock of its CPU time
+    SIZE = 16  # against false sharing
 
 
 class Header(NamedTuple, Generic[T]):
@@ -89,8 +100,9 @@ class OperationCode(Code):
     """The `run` function of an operation."""
 
     def __init__(self, module: Any, target: Target) -> None:
-        super().__init__(module, target, "run", 3)
-        self.record, step, self.item = self.arguments
+        super().__init__(module, target, "run", 4)
+        self.record, step, self.item, hand = self.arguments
+        self._hand = hand.as_pointer(I64)
         self.step = read_record(step, Step[Value])
         self.count = read_record(self.record - 8 * len(Header._fields), Header[Value]).counter.as_pointer(I64)[0]
 
@@ -99,6 +111,20 @@ class OperationCode(Code):
         arguments = read_record(self.record, kind)
         self.record += 8 * len(arguments)
         return arguments
+
+    @contextmanager
+    def abandonable(self) -> Iterator[None]:
+        """If this thread loses its core in here, another may run the item afresh. This one then returns at the end.
+
+        Meanwhile later operations may overwrite what it reads. So it must write only to its stack, and take no address
+        or count from any operation's output. What the item has written before must be safe to write again.
+        """
+        ticket = self._hand[Hand.TICKET]
+        (self._hand + Hand.OFFER).atomic("xchg", ticket)
+        yield
+        with self.when((self._hand + Hand.OFFER).atomic("xchg", 0).differs(ticket)):
+            self._hand[Hand.TICKET] = 0
+            self.builder.ret_void()
 
 
 def item_rows(code: OperationCode) -> Iterator[Value]:

@@ -1,10 +1,11 @@
 import functools
+import os
 import re
 
 import pytest
 import torch
 
-from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, QUANTIZING_CHECKS, Case, Trial
+from kvferry.kernels.conformance import CACHE_CHECKS, COMPUTE_CHECKS, QUANTIZING_CHECKS, Case, Trial, two_layers
 from kvferry.kernels.cpu import attention, draw, exchange, jit, pool, rowwise
 from kvferry.kernels.cpu.backend import CpuBackend
 from kvferry.kernels.cpu.products import embedding
@@ -95,6 +96,30 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(dtype):
     whole = trial.backend.linear(x, matrix)
     for rows in (1, 2, 5, 7, 33):
         assert torch.equal(trial.backend.linear(x[40 : 40 + rows], matrix), whole[40 : 40 + rows])
+
+
+def test_an_item_is_taken_over_from_a_thread_that_has_lost_its_core_and_no_bit_changes():
+    """Four threads share one core. The pass adds to its residual, so an item that ended twice would show."""
+
+    def compiled(backend):
+        trial = Trial(backend, Case(heads=16, kv_heads=4, dtype=torch.bfloat16))
+        return functools.partial(backend.compile(two_layers(trial, 1.0)[0], 200), trial.batch([(0, 150), (300, 1)]))
+
+    expected, cores = compiled(CpuBackend(1))().clone(), os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})  # new threads inherit it
+    try:
+        crowded = CpuBackend(4)
+        step, threads = compiled(crowded), crowded._launcher.pool
+        if not pool._has_fine_cpu_clocks():
+            pytest.skip("this system's CPU clocks are too coarse to tell which thread runs")
+        for _ in range(5000):
+            assert torch.equal(step(), expected)
+            if threads.taken_over >= 100:
+                break
+        assert threads.taken_over >= 100
+    finally:
+        os.sched_setaffinity(0, cores)
+        crowded.close()
 
 
 def integer_matrix(weights, bits):

@@ -56,7 +56,8 @@ def scaled_product(
         product.own(weights.factors) + product.item * weights.factor_bytes,
         sums.address,
     )
-    code.call("sums", VOID, *(each.ir for each in arguments))
+    with code.abandonable():
+        code.call("sums", VOID, *(each.ir for each in arguments))
     with code.loop(first, end) as row:
         product.finish(sums + (row - first) * width, row, product.item * VECTORS_PER_ITEM, VECTORS_PER_ITEM)
     code.finish()
