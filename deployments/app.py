@@ -1,6 +1,7 @@
 """Builds the deployment graph. A Serve config names `kvferry.deployments.app:build`."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Any
 
 from ray import serve
@@ -14,12 +15,13 @@ from kvferry.cluster.liveness.heartbeat import hang_timeout
 from kvferry.cluster.manager_actor import ManagerSpec
 from kvferry.cluster.pinning import PinningRouter
 from kvferry.cluster.replica.replica import ReplicaSpec
+from kvferry.deployments.anchoring import anchored
 from kvferry.deployments.detokenizer import DetokenizerDeployment
 from kvferry.deployments.engine import EngineDeployment
 from kvferry.deployments.gateway import GatewaySpec
 from kvferry.deployments.ingress import IngressDeployment
 from kvferry.deployments.logs import log_to_stderr
-from kvferry.deployments.resolve import anchored, describe_model, resolve_pools, with_ranks
+from kvferry.deployments.resolve import describe_model, resolve_pools, with_ranks
 from kvferry.deployments.telemetry.tracing import exporter_class
 from kvferry.deployments.tokenizer import TokenizerDeployment
 from kvferry.engine.environment import warn_of_mistyped_variables
@@ -36,7 +38,11 @@ def build(args: dict[str, Any]) -> serve.Application:
     return build_graph(AppSettings.parse(args))
 
 
-def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) -> serve.Application:
+def build_graph(
+    settings: AppSettings,
+    engine_class: type = EngineDeployment,
+    on_specs: Callable[[list[ReplicaSpec]], None] | None = None,
+) -> serve.Application:
     """Whatever can be checked without loading weights is checked here, so that a mistake gives one message."""
     log_to_stderr()
     warn_of_mistyped_variables()
@@ -66,11 +72,17 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
     manager = ManagerSpec(f"cache-manager-{digest[:16]}", settings.cache.transfers)
 
     stopping: dict[str, Any] = {"graceful_shutdown_timeout_s": settings.shutdown_grace_s + SAVE_SECONDS}
+    tier_identity = min(identities.values())
+    specs = {
+        name: ReplicaSpec(
+            name, pool, configs[name], identities[name], manager, local.cache, tier_identity, model.limits
+        )
+        for name, pool in settings.pools.items()
+    }
+    if on_specs:
+        on_specs(list(specs.values()))
     engines = {}
     for name, pool in settings.pools.items():
-        spec = ReplicaSpec(
-            name, pool, configs[name], identities[name], manager, local.cache, min(identities.values()), model.limits
-        )
         engines[name] = _deployment(
             engine_class,
             f"Engine-{name}",
@@ -79,7 +91,7 @@ def build_graph(settings: AppSettings, engine_class: type = EngineDeployment) ->
             **stopping,
             **scaling_options(pool),
             **placement_options(pool, platforms[name]),
-        ).bind(spec)
+        ).bind(specs[name])
     front: dict[str, Any] = frontend_options(settings.frontend_resources) | {"num_replicas": settings.frontend_replicas}
     front |= stopping
     text: dict[str, Any] = front | {"request_router_config": _routed_by(FrontendRouter)}

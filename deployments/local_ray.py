@@ -1,13 +1,16 @@
-"""The environment for a Ray cluster of one machine that contacts no other. Set it before Ray is imported."""
+"""A Ray cluster of one machine that contacts no other. Set its environment before Ray is imported."""
 
+import logging
 import os
 import site
 import sys
 from pathlib import Path
+from unittest import mock
 
 from kvferry.engine.ports import free_port
 from kvferry.kernels import compile_caches
 
+OBJECT_STORE_BYTES = 256 << 20  # blocks travel outside it
 # Without these a streamed token costs several times the CPU.
 FAST_SERVE = {
     "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
@@ -33,6 +36,23 @@ PATH_VARIABLES = (
     "TRITON_HOME",
     *compile_caches.FOLDERS,
 )
+
+
+def start() -> None:
+    """Without the autoscaler's monitor and the dashboard's head, which take seconds to start and have no work here.
+
+    `ray.init` has no switch for either. If a later Ray renames these methods, it only starts them again.
+    """
+    import ray
+    from ray._private.node import Node
+
+    with mock.patch.multiple(Node, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT, create=True):
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE_BYTES,
+            logging_level=logging.WARNING,
+        )
 
 
 def isolation(folder: Path) -> dict[str, str]:
@@ -84,4 +104,5 @@ def tuning() -> dict[str, str]:
         "RAY_task_events_report_interval_ms": "0",
         "RAY_enable_timeline": "0",
         "RAY_event_stats": "0",
+        "RAY_SERVE_HAPROXY_METRICS_ENABLED": "0",
     }

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from kvferry.cluster.config import AppSettings
 from kvferry.deployments.processing.model import UNKNOWN_FORMAT, ServedModel
@@ -12,7 +11,6 @@ from kvferry.engine.execution.parallelism import with_fewest_ranks
 from kvferry.engine.execution.sizing import size_cache
 from kvferry.engine.loading.embedding import read_embedding_config
 from kvferry.engine.loading.resolved import ResolvedConfig
-from kvferry.engine.loading.source import ModelSource
 from kvferry.engine.lora.peft import check_adapter
 from kvferry.engine.lora.targets import base_modules
 from kvferry.engine.settings import AUTO_RANKS
@@ -25,24 +23,9 @@ UNLIMITED = 1 << 60
 logger = logging.getLogger(__name__)
 
 
-def anchored(settings: AppSettings) -> AppSettings:
-    """With absolute paths: a replica has another working folder, and may have another home."""
-
-    def absolute(path: str) -> str:
-        return str(Path(path).expanduser().absolute())
-
-    def settled(name: str) -> str:
-        return absolute(name) if ModelSource(name).is_folder else name
-
-    folder = settings.cache.disk_dir
-    cache = settings.cache.model_copy(update={"disk_dir": folder and absolute(folder)})
-    adapters = [each.model_copy(update={"path": settled(each.path)}) for each in settings.lora_modules]
-    return settings.model_copy(update={"model": settled(settings.model), "cache": cache, "lora_modules": adapters})
-
-
 def with_ranks(settings: AppSettings, platforms: Mapping[str, Platform]) -> AppSettings:
     """With a number for each `tensor_parallel_size: auto`, from the devices of the Ray cluster."""
-    from kvferry.cluster.inventory import device_memory  # the launcher imports this file before it may import Ray
+    from kvferry.cluster.inventory import device_memory  # `kvferry batch` imports this file, and needs no Ray
 
     pools = dict(settings.pools)
     for name, pool in settings.pools.items():

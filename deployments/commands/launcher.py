@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import gc
+import importlib
 import logging
 import os
 import re
@@ -9,6 +11,7 @@ import signal
 import socket
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +19,7 @@ import psutil
 
 from kvferry.cluster.config import AppSettings
 from kvferry.deployments import local_ray
+from kvferry.deployments.anchoring import anchored
 from kvferry.deployments.commands.supervisor import supervise
 from kvferry.deployments.serve_file import GRPC_SERVICER, ServeFile
 from kvferry.engine.errors import ConfigError, InvalidRequest
@@ -24,7 +28,7 @@ from kvferry.engine.ports import free_port
 if TYPE_CHECKING:  # Ray reads its environment as it is imported
     from ray.serve import Application
 
-OBJECT_STORE_BYTES = 256 << 20  # blocks travel outside it
+SWITCH_SECONDS = 0.0002  # Ray's start makes many system calls, and after each would wait for the importing thread
 PARTING_SECONDS = 30
 ENDING_SECONDS = 3  # for clients to read the errors that end their requests
 FLUSH_SECONDS = 0.5  # for the last bytes of replies and logs
@@ -42,8 +46,6 @@ def launch(file: ServeFile, host: str, port: int, grpc_port: int) -> int:
         raise ConfigError(f"HTTP and gRPC can't share port {port}. Choose another --grpc-port.")
 
     def serve_in(folder: Path) -> int:
-        from kvferry.deployments.resolve import anchored
-
         try:
             # Paths are settled before the home folder changes; the API keeps the name that was given.
             settings = anchored(given).model_copy(update={"served_model_name": given.names})
@@ -58,23 +60,34 @@ def launch(file: ServeFile, host: str, port: int, grpc_port: int) -> int:
 
 
 def _serve(settings: AppSettings, file: ServeFile, host: str, port: int, grpc_port: int) -> int:
+    """Ray's start is mostly a wait for other processes, so our imports and Serve's proxies go on beside it."""
+    gc.disable()  # imports make no garbage, and collecting takes a tenth of their time
+    sys.setswitchinterval(SWITCH_SECONDS)
     import ray
     from ray import serve
 
-    ray.init(
-        address="local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, logging_level=logging.WARNING
-    )
+    beside = ThreadPoolExecutor(2)
+    imported = beside.submit(importlib.import_module, "kvferry.deployments.app")
+    local_ray.start()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray has set its own
-    from kvferry.deployments.app import build_graph
-
-    graph = build_graph(settings)
     quiet = {"log_level": "WARNING", "enable_access_log": False}
+    http_options = file.http_options | {"host": host, "port": port}
     grpc_options = {"grpc_servicer_functions": [GRPC_SERVICER]} | file.grpc_options | {"port": grpc_port}
-    serve.start(
-        http_options=file.http_options | {"host": host, "port": port}, grpc_options=grpc_options, logging_config=quiet
-    )
+    proxies = beside.submit(serve.start, http_options=http_options, grpc_options=grpc_options, logging_config=quiet)
+    build_graph = imported.result().build_graph
+    from kvferry.deployments.commands.preload import preload
+
+    graph = build_graph(settings, on_specs=preload)
+    gc.freeze()
+    gc.enable()
+    # Without the controller, deploying would start a second Serve, with default options.
+    while not proxies.done() and not any(each["namespace"] == "serve" for each in ray.util.list_named_actors(True)):
+        time.sleep(0.05)
+    if proxies.done():
+        proxies.result()
     try:
         _deploy(graph, file)
+        proxies.result()
         base = f"http://{f'[{host}]' if ':' in host else host}:{port}{file.route_prefix.rstrip('/')}"
         print(
             f"kvferry is serving {settings.names[0]} at {base}/v1, and gRPC on port {grpc_port}. Ctrl-C stops it.",

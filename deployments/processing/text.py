@@ -12,6 +12,7 @@ from kvferry.deployments.processing.reply import Echo
 from kvferry.deployments.processing.request import Conversation, InferenceRequest, Prompt
 from kvferry.deployments.processing.thinking import ThinkingControl
 from kvferry.engine.errors import InvalidRequest
+from kvferry.engine.heap import frozen_heap
 from kvferry.engine.request import ThinkingSpan, context_overflow
 from kvferry.engine.sampling.grammar_check import GrammarCheck
 from kvferry.engine.sampling.grammars import UNCONSTRAINED, Grammars, expression
@@ -142,6 +143,7 @@ class TextProcessor:
         return GrammarCheck(Grammars.of(self._model.source, self._model.limits))
 
 
+@frozen_heap()
 def load_tokenizer(model: ServedModel) -> "Tokenizer":
     """Load it with torch hidden from transformers, which halves the time and takes a third of the memory."""
     if hidden := "torch" not in sys.modules:

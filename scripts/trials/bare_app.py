@@ -1,4 +1,4 @@
-"""Four empty Serve deployments on the Ray that `kvferry serve` would start: the part of a start that isn't ours."""
+"""Four empty Serve deployments after a plain `ray.init`, in the environment that `kvferry serve` gives Ray."""
 
 import argparse
 import logging
@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 from kvferry.deployments import local_ray
-from kvferry.deployments.commands.launcher import OBJECT_STORE_BYTES
 from kvferry.deployments.commands.supervisor import supervise
 
 
@@ -26,7 +25,10 @@ def _serve(host: str, port: int, folder: Path) -> int:
             return "ok"
 
     ray.init(
-        address="local", include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES, logging_level=logging.WARNING
+        address="local",
+        include_dashboard=False,
+        object_store_memory=local_ray.OBJECT_STORE_BYTES,
+        logging_level=logging.WARNING,
     )
     serve.start(http_options={"host": host, "port": port})
     stage = partial(serve.deployment, Stage, ray_actor_options={"num_cpus": 0})
