@@ -34,7 +34,7 @@ def fast_path(threads=2, target=None):
     return CpuBackend(threads, target)
 
 
-@pytest.mark.parametrize("check", [slow(name) if name == "quantized_experts" else name for name in CHECKS])
+@pytest.mark.parametrize("check", [slow(name) if name.startswith(("quantized", "packed")) else name for name in CHECKS])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float32)], ids=str)
 def test_conforms(dtype, check):
     CHECKS[check](Trial(fast_path(), replace(EVERYTHING, dtype=dtype)))
