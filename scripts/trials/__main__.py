@@ -34,6 +34,7 @@ TRIALS = {
     "packed": weights.formats,
     "lora": weights.lora,
     "load": load.tenfold,
+    "long-prompt": load.long_prompt,
     "host": host.step_time,
     "streams": host.token_rate,
     "start": start.second_start,

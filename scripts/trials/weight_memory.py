@@ -7,13 +7,13 @@ from pathlib import Path
 import psutil
 
 from kvferry.kernels.host import cache_folder
+from peers.models import LARGER
 from trials.footprint import MB, in_fresh_process, peak_memory
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PRESETS = ("FP8_DYNAMIC", "W4A16", "NVFP4A16")
 
 
-def compare(model: str = MODEL) -> None:
+def compare(model: str = LARGER) -> None:
     for preset in PRESETS:
         folder = in_fresh_process(checkpoint, model, preset)
         _report(f"{model} in {preset}", (folder / "model.safetensors").stat().st_size, "its file", str(folder), None)

@@ -10,9 +10,9 @@ from typing import Any
 
 from kvferry.deployments.bench.command import DEFAULT_MODEL
 from kvferry.deployments.bench.workloads import WORKLOADS, Completion, Generate, Workload, measure
+from peers.models import LARGER
 
 ROUNDS = 3
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SETTINGS = {"load_format": "dummy", "skip_tokenizer_init": True, "kv_cache_size": "512MiB", "max_model_len": 512}
 PREFILL = Workload("prefill", requests=1, prompt_tokens=256, output_tokens=1)
 ADAPTERS, RANK = 8, 16
@@ -31,15 +31,15 @@ def formats() -> None:
     def load(form: str, weights: dict[str, Any]) -> Generate:
         groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
         config = {"quant_method": "compressed-tensors", "format": form, "config_groups": groups, "ignore": ["lm_head"]}
-        return InProcessTarget(MODEL, SETTINGS | {"hf_overrides": {"quantization_config": config}}).generate
+        return InProcessTarget(LARGER, SETTINGS | {"hf_overrides": {"quantization_config": config}}).generate
 
-    sixteen = InProcessTarget(MODEL, SETTINGS).generate
+    sixteen = InProcessTarget(LARGER, SETTINGS).generate
     packed = {name: load(*each) for name, each in FORMATS.items()}
-    _report(MODEL, {"bfloat16": sixteen} | packed, [WORKLOADS["single"], PREFILL])
+    _report(LARGER, {"bfloat16": sixteen} | packed, [WORKLOADS["single"], PREFILL])
 
 
 def lora() -> None:
-    for model in (DEFAULT_MODEL, MODEL):
+    for model in (DEFAULT_MODEL, LARGER):
         _compare_adapters(model)
 
 
