@@ -41,6 +41,7 @@ def build(args: dict[str, Any]) -> serve.Application:
 def build_graph(
     settings: AppSettings,
     engine_class: type = EngineDeployment,
+    *,
     on_specs: Callable[[list[ReplicaSpec]], None] | None = None,
 ) -> serve.Application:
     """Whatever can be checked without loading weights is checked here, so that a mistake gives one message."""
