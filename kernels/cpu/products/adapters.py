@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from kvferry.kernels.adapters import AdapterShape, LowRank, MatrixAdapters
 from kvferry.kernels.cpu import numerics
-from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I32, Pointer, Value
+from kvferry.kernels.cpu.emit import CACHE_LINE, F32, I8, I32, I64, Pointer, Value
 from kvferry.kernels.cpu.products.float_product import panel_vector
 from kvferry.kernels.cpu.products.matrix import Arena
 from kvferry.kernels.cpu.products.product import Block
@@ -128,11 +128,14 @@ def expand(module: Any, target: Target, dtype: torch.dtype) -> None:
                 with code.loop(0, ranks) as rank:
                     weights = work.weights + (segment.start + (panel * ranks + rank) * width)
                     work.add(tile, [x[segment.first_rank + rank] for x in xs], weights)
-                for index in range(VECTORS):
-                    column = segment.first_output + panel * width + index * code.lanes
-                    mask = code.lane_numbers(column) < segment.end_output.trunc(I32)
-                    for y, sums in zip(ys, tile.sums, strict=True):
-                        (y + column).store(sums[index].value * segment.scale.as_float(), mask)
+                output = segment.first_output + panel * width
+                # A masked store is slow on AMD's older cores, so only a segment's last panel has them.
+                for is_whole in code.cases((output + width <= segment.end_output).zext(I64), (0, 1)):
+                    for index in range(VECTORS):
+                        column = output + index * code.lanes
+                        mask = None if is_whole else code.lane_numbers(column) < segment.end_output.trunc(I32)
+                        for y, sums in zip(ys, tile.sums, strict=True):
+                            (y + column).store(sums[index].value * segment.scale.as_float(), mask)
     code.finish()
 
 
