@@ -49,7 +49,7 @@ def oversized() -> Iterator[tuple[str, str, dict[str, Any]]]:
 
 
 def stress() -> None:
-    with served(model=DEFAULT_MODEL, engine=ENGINE) as server:
+    with served(model=DEFAULT_MODEL, engine=ENGINE, shutdown_grace_s=1) as server:  # its stream is left running
         ingress = psutil.Process(replica_pids("Ingress", psutil.Process())[0])
         running = server.stream(prompt="Once upon a time", max_tokens=8000, ignore_eos=True)
         wait_for(lambda: running.times, "the stream to begin")
