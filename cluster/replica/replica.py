@@ -35,6 +35,7 @@ from kvferry.engine.loading.resolved import ResolvedConfig
 from kvferry.engine.params import SamplingParams
 from kvferry.engine.request import Limits, Request
 from kvferry.engine.sampling.grammars import Grammars
+from kvferry.kernels.host import usable_cores
 from kvferry.kernels.nvml import GpuLoad, NoDriver, gpu_loads
 from kvferry.kernels.portable import AnyUnit
 
@@ -97,7 +98,7 @@ class Replica:
         self._transfers = KVTransferClient(engine.codec, engine.scheduler.lease.home, store)
         self.loop = EngineLoop(engine, lambda events: self.requests.on_events(events), self._fail_from_thread)
         grammars = partial(Grammars.of, self.spec.resolved.tokenizer_source, self.spec.limits)
-        self.requests = ReplicaRequests(self.loop, self.spec.settings.role == "prefill", grammars)
+        self.requests = ReplicaRequests(self.loop, self.spec.settings.role == "prefill", grammars, self.model_cores())
         if isinstance(engine.executor, RankActors):
             for rank, contact in enumerate(await asyncio.to_thread(engine.executor.contacts)):
                 spawn(self._follow_rank(rank, contact))
@@ -156,6 +157,10 @@ class Replica:
     def make_executor(self) -> Executor:
         resolved = self.spec.resolved
         return in_process(resolved) if resolved.settings.in_one_process else RankActors(resolved)
+
+    def model_cores(self) -> int | None:
+        """The host's cores, if the model runs on them."""
+        return usable_cores() if self.spec.resolved.platform.in_host_memory else None
 
     def _build_engine(self) -> Engine:
         link = Link(self._send, self._fetch, self._spill, self._server.address, ray.get_runtime_context().get_node_id())

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from kvferry.cluster.kv_transfer.rpc import Reply
 from kvferry.cluster.messages import Closed, Moved, Notice, Opened, Phase, Submission
-from kvferry.cluster.replica.coalescing import coalesced
+from kvferry.cluster.replica.coalescing import coalesced, gather_seconds
 from kvferry.cluster.replica.engine_loop import EngineLoop
 from kvferry.cluster.replica.outbox import Outbox
 from kvferry.cluster.tasks import spawn
@@ -23,7 +23,6 @@ from kvferry.engine.sampling.grammars import GrammarMatcher, Grammars
 from kvferry.engine.sequence import Status
 from kvferry.engine.text.detokenizer import CONTEXT_TOKENS
 
-GATHER_SECONDS = 0.05  # a message through the graph costs milliseconds of CPU, however few tokens it carries
 HANDOFF_SECONDS = 60.0  # that a moved request's blocks are kept: two full replicas could be waiting for each other
 
 logger = logging.getLogger(__name__)
@@ -39,8 +38,11 @@ class Wait(NamedTuple):
 class ReplicaRequests:
     """Its methods run on the event loop, but for those that say otherwise."""
 
-    def __init__(self, loop: EngineLoop, hands_over: bool, grammars: Callable[[], Grammars]) -> None:
+    def __init__(
+        self, loop: EngineLoop, hands_over: bool, grammars: Callable[[], Grammars], model_cores: int | None
+    ) -> None:
         self._loop, self._scheduler, self._hands_over = loop, loop.engine.scheduler, hands_over
+        self._model_cores = model_cores
         self._grammars, self._compiler = cache(grammars), ThreadPoolExecutor(2)
         self.timings: dict[str, float] = {}
         self._events = asyncio.get_running_loop()
@@ -151,7 +153,7 @@ class ReplicaRequests:
         self._loop.post(lambda: self._abort(targets))
 
     def _flush_soon(self) -> None:
-        wait = self._flushed + GATHER_SECONDS - time.monotonic()
+        wait = self._flushed + gather_seconds(len(self._scheduler.running), self._model_cores) - time.monotonic()
         if wait <= 0:
             self._flush()
         elif self._timer is None:

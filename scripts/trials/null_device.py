@@ -69,6 +69,9 @@ class NullReplica(Replica):
         with plugged_in(SERVED_STEP_SECONDS):
             return super().make_executor()
 
+    def model_cores(self) -> None:
+        return None
+
 
 class NullEngine(EngineDeployment):
     replica_class = NullReplica
