@@ -6,7 +6,6 @@ import shutil
 import signal
 import sys
 import tempfile
-import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -49,15 +48,11 @@ def supervise(serve: Callable[[Path], int]) -> int:
 
 
 def _run_child(serve: Callable[[Path], int], folder: Path, lifeline: int) -> NoReturn:
-    def outlive_parent() -> None:
-        os.read(lifeline, 1)  # the pipe closes when the parent dies
-        _clean_up(os.getpid(), folder)
-        os._exit(1)
-
     status = 1
     try:
         os.setsid()
-        threading.Thread(target=outlive_parent, daemon=True).start()
+        if os.fork() == 0:
+            _outlive_parent(folder, lifeline)
         for number in SIGNALS:
             signal.signal(number, signal.default_int_handler)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
@@ -70,6 +65,15 @@ def _run_child(serve: Callable[[Path], int], folder: Path, lifeline: int) -> NoR
         with contextlib.suppress(OSError):
             sys.stdout.flush()
         os._exit(status)  # Ray's own shutdown would wait for drains, and leave HAProxy behind
+
+
+def _outlive_parent(folder: Path, lifeline: int) -> NoReturn:
+    """A process and not a thread, because the server's process exits as soon as it finds Ray dead."""
+    try:
+        os.read(lifeline, 1)  # the pipe closes when the parent dies
+        _clean_up(os.getsid(0), folder)
+    finally:
+        os._exit(1)
 
 
 def _clean_up(session: int, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The launcher's two processes, around a server that only starts a process which loses its parent."""
+"""The launcher's processes, around a server that starts an orphan, and a process without which it exits."""
 
 import os
 import re
@@ -14,12 +14,14 @@ from support.servers import Process
 from trials.client import wait_for
 
 PROGRAM = """
-import os, subprocess, sys, time
+import os, subprocess, sys, threading, time
 from kvferry.deployments.commands.supervisor import supervise
 
 def serve(folder):
     (folder / "file").touch()
     orphan = subprocess.check_output("sleep 100 >/dev/null & echo $!", shell=True, text=True, process_group=0)
+    ray = subprocess.Popen(["sleep", "100"])
+    threading.Thread(target=lambda: os._exit(ray.wait()), daemon=True).start()
     try:
         print("serving", os.getpid(), orphan.strip(), folder, flush=True)
         time.sleep(100)
