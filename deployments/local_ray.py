@@ -96,6 +96,7 @@ def tuning() -> dict[str, str]:
     return fast | {
         "RAY_worker_niceness": "0",
         "RAY_DEDUP_LOGS": "0",  # or else Ray takes two ingresses' request lines for repeats, and drops some
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",  # by default, a start fails if a proxy's takes over 15 s
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.2",
         "RAY_raylet_report_resources_period_milliseconds": "500",  # there is no other node to tell
         # With no dashboard, nobody reads Ray's own metrics and events. /metrics doesn't use them.

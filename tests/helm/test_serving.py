@@ -20,7 +20,10 @@ HASTE = {
     "pools": {"cpu": {"upscale_delay_s": 0, "max_replicas": 2}},
     "cache": {"linger_s": 5},
     "drainSeconds": 155,
-    "env": [{"name": "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S", "value": "1"}],
+    "env": [
+        {"name": "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S", "value": "1"},
+        {"name": "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S", "value": "20"},  # beside other tests, it is slow to start
+    ],
 }
 LONG = {"prompt": "Once upon a time", "max_tokens": 4000, "ignore_eos": True, "seed": 0}
 

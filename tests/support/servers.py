@@ -112,6 +112,7 @@ class RayCluster:
 def ray_cluster():
     with tempfile.TemporaryDirectory(prefix="kvferry-", dir="/tmp", ignore_cleanup_errors=True) as folder:
         env = local_ray.isolation(Path(folder)) | {"PYTHONPATH": str(ROOT / "tests")}
+        env["RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S"] = "20"  # beside other tests, a proxy is slow to start
         with Process([sys.executable, "-m", "support.ray_cluster"], env) as process:
             yield RayCluster(process, env, Path(folder))
 

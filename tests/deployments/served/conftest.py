@@ -9,7 +9,8 @@ from support.servers import ROOT, launched
 def server():
     """Started with the README's command."""
     downloaded(SMOLLM)
-    with launched("--max-model-len", "2048", command=[ROOT / "scripts" / "serve"], api_key="sesame") as server:
+    env = {"KVFERRY_HANG_TIMEOUT_S": "60"}  # a test pauses the cache manager for as long as a lease lasts
+    with launched("--max-model-len", "2048", command=[ROOT / "scripts" / "serve"], api_key="sesame", env=env) as server:
         yield server
 
 
