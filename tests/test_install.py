@@ -65,6 +65,7 @@ def test_the_wheel_that_the_dockerfile_installs_serves(image):
     image.check_serving()
 
 
+@pytest.mark.extended
 def test_an_install_from_a_git_url_serves(image, tmp_path):
     # A repository of the working tree, so that what is not yet committed is tested too.
     git = ("git", f"--git-dir={tmp_path}", f"--work-tree={ROOT}", "-c", "user.name=test", "-c", "user.email=")

@@ -68,6 +68,7 @@ def test_the_gemma27b_config_serves_on_two_ranks_and_a_dead_or_hung_one_brings_a
         assert server.counters()["resumes"] >= 1
 
 
+@pytest.mark.extended
 def test_a_pool_goes_from_zero_to_two_and_back_with_no_failed_request(ray):
     pool = {"min_replicas": 0, "max_replicas": 2, "max_num_seqs": 4, "target_queue_depth": 2}
     pool |= {"upscale_delay_s": 1, "downscale_delay_s": 5}

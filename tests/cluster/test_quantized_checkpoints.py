@@ -33,6 +33,7 @@ def check(text, logprobs, floats):
     assert logprobs[: len(reply)] == pytest.approx(expected, abs=0.15)  # a product may round its inputs to 8 bits
 
 
+@pytest.mark.extended
 def test_smollm2_in_4_bits_is_served_and_answers_as_transformers_does(ray):
     (folder, floats), config = smollm2("W4A16_ASYM", group_size=32), config_file("smollm2.yaml")
     config["applications"][0]["args"] = {"model": str(folder), "engine": ENGINE}

@@ -116,6 +116,7 @@ def test_the_real_nvidia_ml_py_reads_a_driver(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_server_starts_past_every_broken_kernel_and_serves_cached_prefixes(tmp_path):
     site = plugins.register(tmp_path / "site", *plugins.COMPLAINTS)
     env = {"PYTHONPATH": os.pathsep.join([site, TESTS]), "KVFERRY_CACHE_DIR": str(tmp_path)}

@@ -113,6 +113,7 @@ def test_a_reader_that_stalls_has_its_request_ended(server):
         assert b"read too slowly" in connection.makefile("rb").read()[-500:]
 
 
+@pytest.mark.extended
 def test_schemathesis_finds_no_server_error(server, tmp_path):
     command = [BIN / "schemathesis", "run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
     command += ["--max-examples", "20", "--seed", "1", "--phases", "coverage,fuzzing", "--suppress-health-check", "all"]

@@ -107,6 +107,7 @@ def test_each_deployment_runs_in_its_own_pod(service):
         assert pod.runs(replica["pid"]), deployment
 
 
+@pytest.mark.extended
 def test_a_queue_adds_a_replica_in_a_new_pod_and_a_deleted_pod_hands_over_its_stream(service):
     assert not service.ray.replicas("Engine-cpu", "STARTING")
     with service.http.stream("POST", "/v1/completions", json=LONG | {"prompt": ["One", "Two"] * 4, "stream": True}):
@@ -130,6 +131,7 @@ def test_a_queue_adds_a_replica_in_a_new_pod_and_a_deleted_pod_hands_over_its_st
     assert service.counters()["resumes"] == before["resumes"]
 
 
+@pytest.mark.extended
 def test_when_all_pods_are_deleted_as_in_an_upgrade_the_server_turns_unready_and_its_streams_end_well(service):
     body = LONG | {"max_tokens": 200}
     stream = service.stream(**body)

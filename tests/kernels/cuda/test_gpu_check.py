@@ -24,6 +24,7 @@ def gpu_check(*arguments, **env):
     )
 
 
+@pytest.mark.extended
 def test_a_rehearsal_passes_a_sound_back_end_and_fails_a_wrong_one(tmp_path):
     path = os.pathsep.join([plugins.register(tmp_path, "SIMULATED", "WRONG"), str(ROOT / "tests")])
     run = gpu_check("--rehearse", "--backend=simulated", "--backend=wrong", "--family=gemma2", PYTHONPATH=path)

@@ -10,7 +10,7 @@ from support.exports import exports
 from support.models import expected_logprobs, greedy, largest_error, random_prompt
 from support.servers import launched
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 COMMAND = "optimum-cli export openvino .* --task text-generation-with-past"
 
 
