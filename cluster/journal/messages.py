@@ -13,7 +13,7 @@ class Offer(NamedTuple):
 
 
 class Watch(NamedTuple):
-    """The ingress wants this stream's entries, and to run it. The answer is a `State` or `Missing`."""
+    """The ingress wants this stream's entries, and to run it. It gets a `State` or `Missing`, unless it runs it."""
 
     name: str
 

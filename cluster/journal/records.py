@@ -59,6 +59,8 @@ class Journal:
         if record is None:
             return ingress.send(Missing(name)) if isinstance(message, Watch | Yielded) else None
         match message:
+            case Watch() if ingress is record.runner:  # a second `State` would undo what it has run since the first
+                self._join(ingress, name, record)
             case Watch():
                 self._watch(ingress, name, record)
             case Append() if ingress is record.runner:

@@ -93,3 +93,13 @@ def test_the_journal_reads_nothing_without_its_secret():
         return server.journal.size
 
     assert [asyncio.run(size_after(each)) for each in (True, False)] == [1000, 0]
+
+
+def test_an_ingress_that_watches_twice_is_not_set_back_by_a_second_state():
+    journal = Journal(5000, 10)
+    dead, heir = Ingress(journal), Ingress(journal)
+    journal.handle(dead, Offer("a", b"h", [b"1"], True))
+    journal.disconnect(dead)
+    for _ in range(2):  # to adopt it, and for a client
+        journal.handle(heir, Watch("a"))
+    assert heir.got == [State("a", b"h", [b"1"], True)]
