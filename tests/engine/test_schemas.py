@@ -14,6 +14,7 @@ from openai import pydantic_function_tool
 from pydantic import BaseModel, Field, TypeAdapter
 
 from kvferry.engine import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
+from kvferry.engine.heap import frozen_heap
 from kvferry.engine.request import Request
 from kvferry.engine.sampling import schemas
 from kvferry.engine.sampling.grammars import Grammars, json_value
@@ -25,6 +26,13 @@ TOKENIZER, END = byte_tokenizer(), 2
 GRAMMARS = Grammars(TOKENIZER.backend_tokenizer.to_str(), len(TOKENIZER), [END])
 CLOSERS = {END, *TOKENIZER.encode('"}],', add_special_tokens=False)}
 NULL, TEXT = {"type": "null"}, {"type": "string"}
+
+
+@pytest.fixture(autouse=True)
+def without_other_tests_objects():
+    """A collection of them would count against the CPU time that a schema may take."""
+    with frozen_heap():
+        yield
 
 
 def matcher(schema, tokens=(), grammars=GRAMMARS):
