@@ -5,7 +5,7 @@ from kvferry.engine.request import TokenEvent
 
 GATHER_SECONDS = 0.05  # a message through the graph costs milliseconds of CPU, however few tokens it carries
 LONGEST_GATHER_SECONDS = 0.15
-WRITES_PER_CORE = 60  # to clients, in a second. They take about a twentieth of it
+WRITES_PER_CORE = 60  # to clients, in a second
 MOST_SEPARATE = 256  # events in one message. Up to this, each step's tokens stay an event of their own
 
 

@@ -70,7 +70,7 @@ class NullReplica(Replica):
             return super().make_executor()
 
     def model_cores(self) -> None:
-        return None
+        return None  # it stands in for a GPU, whose streams are gathered for a fixed time
 
 
 class NullEngine(EngineDeployment):
